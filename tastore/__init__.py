@@ -1,0 +1,30 @@
+"""TensorFlow's TensorArray on disk: larger than memory, differentiable, in Zarr and Arrow."""
+
+from tastore import raw_ops
+from tastore._array.stored import copy, create, delete, open
+from tastore._array.tensor_array import TensorArray
+from tastore._model.errors import (
+    AlreadyWrittenError,
+    ClearedError,
+    CorruptionError,
+    InvalidArgumentError,
+    OutOfRangeError,
+    TensorArrayError,
+    UnwrittenError,
+)
+
+__all__ = [
+    "AlreadyWrittenError",
+    "ClearedError",
+    "CorruptionError",
+    "InvalidArgumentError",
+    "OutOfRangeError",
+    "TensorArray",
+    "TensorArrayError",
+    "UnwrittenError",
+    "copy",
+    "create",
+    "delete",
+    "open",
+    "raw_ops",
+]

@@ -1,0 +1,34 @@
+"""A set of element indices that costs a byte for each, not a Python object."""
+
+import numpy as np
+
+from tastore._model.dtypes import Array
+from tastore._model.rows import groups
+
+_PAGE = 1024
+
+
+class Marks:
+    def __init__(self) -> None:
+        self.pages: dict[int, Array] = {}
+
+    def __contains__(self, index: int) -> bool:
+        page = self.pages.get(index // _PAGE)
+        return page is not None and bool(page[index % _PAGE])
+
+    def add(self, indices: Array) -> None:
+        for number, chosen in groups(indices // _PAGE):
+            self.pages.setdefault(number, np.zeros(_PAGE, bool))[indices[chosen] % _PAGE] = True
+
+    def discard(self, index: int) -> None:
+        if index in self:
+            self.pages[index // _PAGE][index % _PAGE] = False
+
+    def among(self, indices: Array) -> Array:
+        """Tell for each index whether it is in the set."""
+        found = np.zeros(len(indices), bool)
+        if self.pages:
+            for number, chosen in groups(indices // _PAGE):
+                if number in self.pages:
+                    found[chosen] = self.pages[number][indices[chosen] % _PAGE]
+        return found

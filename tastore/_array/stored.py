@@ -1,0 +1,108 @@
+"""The public functions for arrays that are kept."""
+
+import warnings
+from typing import Any
+
+from tastore._array import copying, opening
+from tastore._array.handle import Handle
+from tastore._array.tensor_array import TensorArray
+from tastore._model.extras import progress_bar
+from tastore._storage.lifecycle import delete_array, staging
+from tastore._storage.location import PathLike, StorageOptions, local_location
+
+
+def create(
+    path: PathLike,
+    dtype: Any,
+    size: Any = None,
+    *,
+    dynamic_size: bool | None = None,
+    element_shape: Any = None,
+    identical_element_shapes: bool = False,
+    clear_after_read: bool = False,
+    tensor_array_name: str = "",
+    compression: str | None = None,
+    attrs: Any = None,
+    if_exists: str = "raise",
+) -> TensorArray:
+    """Make a stored array in the folder `path`, and return it open for writing.
+
+    It grows if no `size` is given, unless `dynamic_size` says otherwise. It is stacked if
+    `element_shape` is full or `identical_element_shapes` is set, and ragged otherwise.
+
+    Parameters
+    ----------
+    compression : None, "zstd" or "blosc"
+    if_exists : "raise", "replace" or "open"
+        "replace" only ever replaces a tastore array. "open" resumes one that was created with the
+        same options, and many processes may ask for that at once.
+    """
+    location = local_location(path)
+    manifest = opening.new_manifest(
+        location,
+        dtype,
+        size,
+        dynamic_size=dynamic_size,
+        element_shape=element_shape,
+        identical_element_shapes=identical_element_shapes,
+        clear_after_read=clear_after_read,
+        tensor_array_name=tensor_array_name,
+        compression=compression,
+        attrs=attrs,
+    )
+    return TensorArray._of(opening.create_stored(location, manifest, if_exists))
+
+
+def open(path: PathLike, mode: str = "r", *, storage_options: StorageOptions = None) -> TensorArray:
+    """Open a stored array: "r" changes no file, and "r+" also writes. It never creates one."""
+    return TensorArray._of(opening.open_stored(path, mode, storage_options))
+
+
+def delete(path: PathLike) -> None:
+    """Remove an array with its gradients. Its open handles raise from then on.
+
+    Anything that is not a tastore array is refused.
+    """
+    delete_array(local_location(path))
+
+
+def copy(
+    source: TensorArray | PathLike,
+    path: PathLike,
+    *,
+    if_exists: str = "raise",
+    skip_damaged: bool = False,
+    progress: bool = False,
+    storage_options: StorageOptions = None,
+    **create_options: Any,
+) -> TensorArray:
+    """Stream an array into a new one, which appears only once it is complete, and return that.
+
+    The copy is like the source, but for `create_options`. Elements keep their states and nothing
+    is cleared; gradient arrays are not copied. With `skip_damaged`, damaged elements are left
+    unwritten, with a warning.
+    """
+    opening.check_choice("if_exists", if_exists, ("raise", "replace"))
+    location = local_location(path)
+    if isinstance(source, TensorArray):
+        original = source._handle
+    else:
+        original = opening.open_stored(source, "r", storage_options)
+    manifest = copying.manifest_of_copy(original, location, create_options)
+    indices = range(min(manifest.size, original.store.current().size))
+    with (
+        staging(location, if_exists == "replace") as staged,
+        progress_bar(progress, "Copying", len(indices)) as advance,
+    ):
+        target = Handle(opening.start_array(staged, manifest), writable=True)
+        target.where = location
+        skipped = copying.copy_elements(original, target, indices, skip_damaged, advance)
+        target.close()
+    if skipped:
+        warnings.warn(
+            f"{len(skipped)} damaged elements of {original.where} were left unwritten in "
+            f"{location}; its missing() lists them.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return open(location, "r+")

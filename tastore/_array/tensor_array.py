@@ -1,0 +1,405 @@
+"""The public class. Each method checks its arguments and hands over to an op."""
+
+from collections.abc import Iterator, MutableMapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, cast
+
+import numpy as np
+
+from tastore._array import looking, opening, parts, reading, sources, streaming, survey, writing
+from tastore._array.attrs import Attrs
+from tastore._array.handle import Handle
+from tastore._array.values import as_values
+from tastore._model.casting import convert
+from tastore._model.dtypes import Array, DType, dtype_name
+from tastore._model.errors import InvalidArgumentError, TensorArrayError, damage
+from tastore._model.rows import Indices, elements_of
+from tastore._model.shapes import PartialShape, Shape, as_partial_shape
+from tastore._rules.arguments import as_indices, as_int, as_ints, as_text
+from tastore._storage.location import PathLike, StorageOptions, is_url
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import zarr
+
+FLOW = np.float32(0)
+
+
+class TensorArray:
+    """An array of tensors on disk, with the ops of TensorFlow's ``tf.TensorArray``.
+
+    The constructor has TensorFlow's signature and defaults, so a read clears, and makes a
+    temporary array: its files, under `directory`, go at `close`, at garbage collection or at exit.
+    `tastore.create` and `tastore.open` give stored arrays.
+
+    Every op is all or nothing, and other processes see it when it returns. A refused op raises
+    `InvalidArgumentError` and changes nothing; damaged files raise `CorruptionError`.
+    """
+
+    def __init__(
+        self,
+        dtype: Any,
+        size: Any = None,
+        dynamic_size: bool | None = None,
+        clear_after_read: bool | None = None,
+        tensor_array_name: str | None = None,
+        *,
+        infer_shape: bool = True,
+        element_shape: Any = None,
+        colocate_with_first_write_call: bool = True,
+        name: str | None = None,
+        directory: PathLike | None = None,
+    ) -> None:
+        manifest = opening.new_manifest(
+            "a new temporary array",
+            dtype,
+            size,
+            dynamic_size=bool(dynamic_size),
+            element_shape=element_shape,
+            identical_element_shapes=infer_shape,
+            clear_after_read=clear_after_read is None or clear_after_read,
+            tensor_array_name=tensor_array_name,
+            temporary=True,
+        )
+        self._handle = opening.create_temporary(manifest, directory)
+
+    @classmethod
+    def _of(cls, handle: Handle) -> Self:
+        array = cls.__new__(cls)
+        array._handle = handle
+        return array
+
+    # What the array is
+
+    @property
+    def dtype(self) -> DType:
+        return self._handle.manifest.dtype
+
+    @property
+    def element_shape(self) -> PartialShape:
+        """What is known of every element's shape: None for a dimension, or for all."""
+        return self._handle.element_shape(self._handle.header())
+
+    @property
+    def dynamic_size(self) -> bool:
+        """Whether writes may grow the array. It is off while the array has gradients."""
+        return self._handle.is_dynamic(self._handle.header())
+
+    @property
+    def clear_after_read(self) -> bool:
+        return self._handle.manifest.clear_after_read
+
+    @property
+    def identical_element_shapes(self) -> bool:
+        return self._handle.manifest.identical_element_shapes
+
+    @property
+    def tensor_array_name(self) -> str:
+        return self._handle.manifest.tensor_array_name
+
+    @property
+    def handle(self) -> Self:
+        """What `tastore.raw_ops` takes as a handle: the array itself."""
+        return self
+
+    @property
+    def flow(self) -> np.float32:
+        """A zero. Ops take effect when they are called, so no flow has to order them."""
+        return FLOW
+
+    @property
+    def path(self) -> Path | str:
+        """The array's folder, as an absolute `Path`, or its URL."""
+        location = self._handle.location
+        return location if is_url(location) else Path(location)
+
+    @property
+    def layout(self) -> str:
+        """``"stacked"`` or ``"ragged"``."""
+        return self._handle.manifest.layout
+
+    @property
+    def shape(self) -> PartialShape:
+        """The size and then `element_shape`, or None while the elements' rank is unknown."""
+        size, element_shape = len(self), self.element_shape
+        return None if element_shape is None else (size, *element_shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all written elements before compression. It reads the whole index."""
+        return self._handle.store.read(survey.total_nbytes)
+
+    @property
+    def attrs(self) -> MutableMapping[str, Any]:
+        """The user's JSON-like metadata. Setting a key saves it at once."""
+        return Attrs(self._handle)
+
+    # TensorFlow's ops
+
+    def write(self, index: Any, value: Any, name: str | None = None) -> Self:
+        """Give element `index` its value, once. In a gradient array, writes add up."""
+        self._put(index, value, replacing=False)
+        return self
+
+    def scatter(
+        self, indices: Any, value: Any, name: str | None = None, *, progress: bool = False
+    ) -> Self:
+        """Write ``value[k]`` at ``indices[k]``. `value` may be a list of differing arrays."""
+        self._put_many(as_indices(indices, self._handle.where), value, progress)
+        return self
+
+    def unstack(self, value: Any, name: str | None = None, *, progress: bool = False) -> Self:
+        """Write ``value[k]`` at k. An ``np.memmap`` or a Zarr array is read block by block."""
+        handle, store = self._handle, self._handle.writable_store
+        values = as_values(value, self.dtype, handle.where)
+        store.change(writing.put_many, handle, range(len(values)), values, progress)
+        return self
+
+    def split(
+        self, value: Any, lengths: Any, name: str | None = None, *, progress: bool = False
+    ) -> Self:
+        """Cut `value` along axis 0 into one piece per element; it streams like `unstack`."""
+        writing.split(self._handle, value, lengths, progress)
+        return self
+
+    def identity(self) -> Self:
+        return self
+
+    def read(self, index: Any, name: str | None = None) -> Array:
+        """Return one element. An unwritten one gives zeros if `element_shape` is full.
+
+        With `clear_after_read` the element is cleared; either way this handle cannot write it
+        afterwards. ``ta[index]`` reads without either effect.
+        """
+        handle = self._handle
+        if type(index) is not int:
+            index = as_int(index, "index", handle.where)
+        return reading.read(handle, index)
+
+    def gather(
+        self,
+        indices: Any,
+        element_shape: Any = None,
+        name: str | None = None,
+        *,
+        out: Any = None,
+        progress: bool = False,
+    ) -> Array:
+        """Read the elements at `indices`, stacked along a new first axis.
+
+        Indices may come in any order, and may repeat unless reads clear. `element_shape` is
+        merged into the array's for good. With `out`, an ``np.memmap`` or a Zarr array of the
+        result's shape and dtype, memory stays bounded and `out` is returned.
+        """
+        chosen, wanted = as_indices(indices, self._handle.where), as_partial_shape(element_shape)
+        return cast(Array, reading.gather(self._handle, chosen, wanted, out, progress))
+
+    def stack(self, name: str | None = None, *, out: Any = None, progress: bool = False) -> Array:
+        """`gather` all elements."""
+        return cast(Array, reading.gather(self._handle, None, None, out, progress))
+
+    def concat(self, name: str | None = None, *, out: Any = None, progress: bool = False) -> Array:
+        """Read all elements, joined along their first axis. `out` is as for `gather`."""
+        return cast(Array, reading.concat(self._handle, None, out, progress)[0])
+
+    def size(self, name: str | None = None) -> int:
+        """Count the elements, unwritten and cleared ones too."""
+        return len(self)
+
+    def grad(self, source: str, flow: Any = None, name: str | None = None) -> "TensorArray":
+        """Return the gradient array for `source`, making it on first use. Its writes add up.
+
+        It has this array's size and shapes as they are then, and this array stops growing.
+        """
+        return self._grad(source, ())
+
+    def close(self, name: str | None = None) -> None:
+        """Flush a stored array, or remove a temporary one. It may be repeated.
+
+        The handle is closed even if the flush fails; what it committed stays.
+        """
+        self._handle.close()
+
+    # Beyond TensorFlow
+
+    def append(self, value: Any) -> int:
+        """Write a new last element and return its index. Many processes may append at once."""
+        return self._put(None, value, replacing=False, appending=True)
+
+    def extend(self, values: Any, *, progress: bool = False) -> range:
+        """Append elements in one op, and return their consecutive indices."""
+        return cast(range, self._put_many(None, values, progress))
+
+    def replace(self, index: Any, value: Any) -> Self:
+        """Write an element whatever its state. Readers see the old value or the new one."""
+        self._put(index, value, replacing=True)
+        return self
+
+    def clear(self, indices: Any) -> Self:
+        """Free those elements. Unwritten ones stay unwritten; space comes back at a flush."""
+        handle = self._handle
+        chosen = as_indices([indices] if np.isscalar(indices) else indices, handle.where)
+        handle.writable_store.change(writing.clear, handle, chosen)
+        return self
+
+    def wait(self, index: Any, timeout: float | None = None) -> None:
+        """Block until the element has been written, or raise TimeoutError after `timeout` s."""
+        survey.wait(self._handle, as_int(index, "index", self._handle.where), timeout)
+
+    def flush(self) -> None:
+        """Make all that was written survive power loss, and show it to stock Zarr readers."""
+        self._handle.flush()
+
+    def verify(self, *, progress: bool = False) -> list[int]:
+        """Check every element against its checksum, and return the damaged indices.
+
+        Raises
+        ------
+        CorruptionError
+            If every element is intact, but a gradient array is not, or what only stock Zarr and
+            Arrow readers use.
+        """
+        damaged = survey.damaged_elements(self._handle, progress)
+        for source in [] if damaged or self._handle.manifest.temporary else self.grad_sources():
+            gradient = self.grad(source)
+            if indices := gradient.verify(progress=progress):
+                gradient[indices[0]]  # Raises the error that names the file.
+                raise damage(str(gradient.path), "index", "fails its checks", indices[0])
+        return damaged
+
+    def grad_sources(self) -> list[str]:
+        """List the sources that have a gradient array, oldest first."""
+        return list(self._handle.store.current().header.sources)
+
+    def drop_grad(self, source: str) -> None:
+        """Remove one gradient array. Dropping the last gives back `dynamic_size`."""
+        sources.drop_gradient(self._handle, as_text(source, "source"))
+
+    # Looking: these change nothing, and raise on an unwritten or cleared element
+
+    def __len__(self) -> int:
+        return self._handle.store.current().size
+
+    def __getitem__(self, key: Any) -> Any:
+        return looking.get_item(self._handle, key)
+
+    def __getitems__(self, indices: Any) -> list[Array]:
+        """A batched fetch, for PyTorch's DataLoader."""
+        return elements_of(self[list(indices)])
+
+    def __iter__(self) -> Iterator[Array]:
+        return streaming.iterate(self._handle)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        handle = self._handle
+        if copy is False:
+            raise InvalidArgumentError(f"{handle.where} is on disk, so reading it makes a copy.")
+        return np.asarray(handle.store.read(lambda state: looking.as_array(state, handle)), dtype)
+
+    def view(self, index: Any) -> Array:
+        """Return one element read-only, without a copy where it is uncompressed.
+
+        It is checked now, and valid until the element is replaced or cleared.
+        """
+        return looking.view(self._handle, index)
+
+    def rows(self, indices: Any) -> Array:
+        """Return those rows of what `concat` would give, without building that."""
+        handle = self._handle
+        wanted = as_ints(indices, "indices", handle.where)
+        return handle.store.read(lambda snapshot: parts.concat_rows(snapshot, handle, wanted))
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        indices: Any = None,
+        shuffle: bool = False,
+        seed: Any = None,
+        drop_last: bool = False,
+        with_indices: bool = False,
+        progress: bool = False,
+    ) -> Iterator[Any]:
+        """Yield ``ta[batch]``, or ``(batch, ta[batch])``, for batches of `indices` or of all.
+
+        A thread reads one batch ahead. Shuffling takes 8 bytes an element.
+        """
+        return streaming.batches(
+            self._handle, batch_size, indices, shuffle, seed, drop_last, with_indices, progress
+        )
+
+    def missing(self) -> Array:
+        """Return the unwritten indices, sorted. Workers divide them by ``i % workers``."""
+        return self._handle.store.read(lambda snapshot: survey.missing(snapshot, self._handle))
+
+    def index(self) -> "pa.Table":
+        """Return each element's ``index``, ``state``, ``shape`` and ``nbytes``, but no value."""
+        return self._handle.store.read(lambda state: survey.index_table(state, self._handle))
+
+    # Exchange. Those modules build on this class, so they are imported on use.
+
+    def to_zarr(self) -> "zarr.Array[Any]":
+        """Return the values as a read-only Zarr array. A writable handle flushes first."""
+        from tastore._exchange.zarr import to_zarr
+
+        return to_zarr(self)
+
+    def to_arrow(self) -> "pa.RecordBatchReader":
+        """Stream the elements as one tensor column; unwritten and cleared ones are null."""
+        from tastore._exchange.arrow import to_arrow
+
+        return to_arrow(self)
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def to_dask(self) -> Any:
+        """Return a lazy Dask array if stacked, or a bag if ragged."""
+        from tastore._exchange.dask import to_dask
+
+        return to_dask(self)
+
+    def _repr_html_(self) -> str:
+        from tastore._exchange.summary import summary_html
+
+        return summary_html(self)
+
+    def __repr__(self) -> str:
+        try:
+            state = f"size={len(self)} element_shape={self.element_shape}"
+        except TensorArrayError:
+            state = "closed" if self._handle.open_store is None else "unreadable"
+        kind = f"{dtype_name(self.dtype)} {self.layout}"
+        return f"<TensorArray {self._handle.location!r} {kind} {state}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        handle = self._handle
+        mode = "r+" if handle.writable else "r"
+        return _reopen, (handle.location, mode, handle.storage_options, handle.store.manifest.uuid)
+
+    def _put(self, index: Any, value: Any, replacing: bool, appending: bool = False) -> int:
+        handle = self._handle
+        store = handle.writable_store
+        if type(index) is not int and not appending:
+            index = as_int(index, "index", handle.where)
+        element = convert(value, handle.manifest.dtype, handle.where)
+        return store.change(writing.put_one, handle, index, element, replacing)
+
+    def _put_many(self, indices: Indices | None, value: Any, progress: bool) -> Indices:
+        handle, store = self._handle, self._handle.writable_store
+        values = as_values(value, self.dtype, handle.where)
+        return store.change(writing.put_many, handle, indices, values, progress)
+
+    def _grad(self, source: str, prefix: Shape) -> "TensorArray":
+        text = as_text(source, "source")
+        return TensorArray._of(sources.open_gradient(self._handle, text, prefix))
+
+
+def _reopen(location: str, mode: str, options: StorageOptions, uuid: str) -> TensorArray:
+    return TensorArray._of(opening.open_stored(location, mode, options, uuid))

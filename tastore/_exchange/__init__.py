@@ -1,0 +1,1 @@
+"""Getting arrays into and out of other tools."""

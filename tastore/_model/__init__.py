@@ -1,0 +1,1 @@
+"""The words that every layer shares: errors, dtypes, shapes, rows and limits."""

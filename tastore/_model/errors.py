@@ -1,0 +1,98 @@
+"""Every error that tastore raises. Each also derives from the builtin a caller would catch."""
+
+
+class TensorArrayError(Exception):
+    """The base of all tastore errors."""
+
+
+class InvalidArgumentError(TensorArrayError, ValueError):
+    """An op was refused, and changed nothing."""
+
+
+class AlreadyWrittenError(InvalidArgumentError):
+    """The element has been written, or read, and cannot be written again."""
+
+
+class UnwrittenError(InvalidArgumentError):
+    """The element has not been written."""
+
+
+class ClearedError(InvalidArgumentError):
+    """The element's value has been cleared."""
+
+
+class OutOfRangeError(InvalidArgumentError, IndexError):
+    """The index lies outside the array."""
+
+
+class ShapeError(InvalidArgumentError):
+    """A shape does not fit."""
+
+
+class DTypeError(InvalidArgumentError, TypeError):
+    """A type is not supported, or a value does not fit the array's dtype."""
+
+
+class ClosedError(InvalidArgumentError):
+    """The handle has been closed."""
+
+
+class ReadOnlyError(InvalidArgumentError, PermissionError):
+    """The handle cannot change the array."""
+
+
+class UnimplementedError(InvalidArgumentError, NotImplementedError):
+    """The request makes sense, but cannot be served."""
+
+
+class ResultTooLargeError(InvalidArgumentError, MemoryError):
+    """The result would not fit in memory."""
+
+
+class CorruptionError(TensorArrayError, OSError):
+    """A file of the array is damaged or lost."""
+
+
+class StorageError(TensorArrayError, OSError):
+    """The disk or the object store failed; ``errno`` says how."""
+
+
+class AccessError(StorageError, PermissionError):
+    """The system denied access to a file."""
+
+
+class ArrayNotFoundError(TensorArrayError, FileNotFoundError):
+    """There is no array at the path, or no longer the one that the handle opened."""
+
+
+class NotAnArrayError(InvalidArgumentError, ArrayNotFoundError):
+    """The path holds something else than a tastore array."""
+
+
+class ArrayExistsError(TensorArrayError, FileExistsError):
+    """The path is occupied."""
+
+
+class WaitTimeoutError(TensorArrayError, TimeoutError):
+    """The element was not written in time."""
+
+
+class MissingExtraError(TensorArrayError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def storage_error(error: OSError, location: str) -> OSError:
+    """Return `error` as a tastore error that names the array and keeps the errno."""
+    if isinstance(error, TensorArrayError):
+        return error
+    kind = AccessError if isinstance(error, PermissionError) else StorageError
+    return kind(error.errno, error.strerror or str(error), error.filename or location)
+
+
+def damage(location: str, file: str, problem: str, index: int | None = None) -> CorruptionError:
+    """Describe damage to one file of an array."""
+    subject = location if index is None else f"Element {index} of {location}"
+    return CorruptionError(
+        f"{subject} is damaged: the file {file!r} {problem}. Restore it from a backup, or rescue "
+        "the rest with tastore.copy(path, new_path, skip_damaged=True)."
+    )

@@ -1,0 +1,1 @@
+"""Files and bytes: shards, the index and commits. Nothing here knows TensorFlow's rules."""

@@ -1,0 +1,41 @@
+"""Checking the parts of an array that only other programs read."""
+
+import json
+
+import numpy as np
+
+from tastore._model.errors import damage
+from tastore._storage.geometry import index_name
+from tastore._storage.manifest import read_manifest
+from tastore._storage.snapshot import Snapshot
+from tastore._storage.zarr_format import ZARR_JSON, encode_zarr_json, holds_bytes, shard_index
+
+
+def check_outside_view(snapshot: Snapshot) -> None:
+    """Raise CorruptionError if stock Zarr would not see what tastore sees.
+
+    Between flushes the two differ by design, so only a flushed array is checked.
+    """
+    folder, geometry = snapshot.folder, snapshot.geometry
+    manifest = read_manifest(folder)
+    if snapshot.tip[0] != snapshot.base_end or snapshot.flags:
+        return
+    expected = encode_zarr_json(manifest, snapshot.size, snapshot.header)
+    try:
+        is_intact = json.loads(folder.read(ZARR_JSON)) == json.loads(expected)
+    except (FileNotFoundError, ValueError):
+        is_intact = False
+    if not is_intact:
+        raise damage(folder.location, ZARR_JSON, "is missing or does not describe the array")
+    for shard in snapshot.shards():
+        rows = snapshot.rows(snapshot.shard_indices(shard))
+        index = snapshot.index_file(shard)
+        if index is not None and not index.is_whole():
+            raise damage(folder.location, index_name(shard), "is no longer the Arrow file it was")
+        if holds_bytes(geometry, rows).any():
+            name, entries = geometry.shard_name(shard), shard_index(geometry, rows)
+            found = np.empty_like(entries)
+            folder.read_many([(name, 0, found)])
+            end = int(entries[entries[:, 1] < 2**63].sum(axis=1).max())
+            if not np.array_equal(found, entries) or folder.facts(name).size < end:
+                raise damage(folder.location, name, "has a wrong Zarr index or is cut short")

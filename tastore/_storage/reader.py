@@ -1,0 +1,265 @@
+"""Reading values, given their rows. No value leaves here without passing its checksum."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from tastore._model.dtypes import Array, zero_of
+from tastore._model.errors import CorruptionError, damage, storage_error
+from tastore._model.rows import (
+    CHECKSUM,
+    DIMS,
+    INDEX,
+    LENGTH,
+    NDIM,
+    OFFSET,
+    STATE,
+    WRITTEN,
+    Row,
+    Rows,
+    as_tuples,
+    groups,
+    runs,
+    spans,
+)
+from tastore._model.shapes import Shape
+from tastore._storage.codec import Codec
+from tastore._storage.folder import Folder, Request
+from tastore._storage.geometry import Geometry
+from tastore._storage.log import LOG
+from tastore._storage.manifest import Manifest
+from tastore._storage.pools import run_all
+from tastore._storage.shard_maps import ShardMaps
+
+# Below this, an element's cost is Python's and not the copy's, so threads only get in each other's
+# way.
+_THREADED_ELEMENT_BYTES = 16 * 2**10
+
+
+def checksums_of(block: Array) -> list[int]:
+    """Hash each item along axis 0 of a C-ordered array."""
+    data, step = np.frombuffer(block, np.uint8).data, block.nbytes // len(block)
+    return [xxh3_64_intdigest(data[at : at + step]) for at in range(0, len(data), step)]
+
+
+class Reader:
+    """A row's offset is a position in its shard or, if negative, minus a position in the log."""
+
+    def __init__(
+        self, folder: Folder, manifest: Manifest, geometry: Geometry, log: Array, shard_count: int
+    ) -> None:
+        self.codec = Codec(manifest)
+        self._folder = folder
+        self._dtype = manifest.dtype
+        self._geometry = geometry
+        self._log = log
+        self._maps = ShardMaps(folder, geometry, shard_count)
+        self._windows = self._maps.windows
+
+    def shape(self, row: Row) -> Shape:
+        return row[DIMS : DIMS + row[NDIM]] if self._geometry.ragged else self._geometry.shape
+
+    def read(self, row: Row) -> Array:
+        """Return a fresh copy of one written element."""
+        geometry = self._geometry
+        shape = row[DIMS : DIMS + row[NDIM]] if geometry.ragged else geometry.shape
+        window = self._windows.get(row[INDEX] // geometry.per_shard)
+        offset = row[OFFSET]
+        if window is not None and geometry.raw and 0 <= offset <= len(window) - row[LENGTH]:
+            value = np.ndarray(shape, self._dtype, window, offset).copy()
+            if xxh3_64_intdigest(value) == row[CHECKSUM]:  # type: ignore[arg-type]
+                return value
+        value = np.empty(shape, self._dtype)
+        self.read_into(row, value, mapped=True)
+        return value
+
+    def read_into(self, row: Row, target: Array, mapped: bool = False) -> None:
+        """Fill `target` with one element, or with zeros if it has no value: the plain way."""
+        if row[STATE] != WRITTEN:
+            target[...] = zero_of(self._dtype)
+        elif self._geometry.raw:
+            self._read_checked(row, target, mapped)
+        else:
+            self.codec.decode(self.stored_bytes(row, mapped), target)
+
+    def stored_bytes(self, row: Row, mapped: bool = False) -> Array:
+        stored = np.empty(row[LENGTH], np.uint8)
+        self._read_checked(row, stored, mapped)
+        return stored
+
+    def view(self, row: Row) -> Array:
+        """Return one written element, read-only, and without a copy if it is stored as it is."""
+        value = None
+        if self._geometry.raw and row[LENGTH]:
+            offset, shard = row[OFFSET], row[INDEX] // self._geometry.per_shard
+            try:
+                end = offset + row[LENGTH]
+                data = self._log if offset < 0 else self._maps.for_viewing(shard, end)
+            except (EOFError, OSError) as error:
+                raise self._failure(row, error) from None
+            if data is not None:
+                value = np.ndarray(self.shape(row), self._dtype, data, abs(offset))
+                self._check(row, value)
+        if value is None:
+            value = self.read(row)
+        value.flags.writeable = False
+        return value
+
+    def read_parts(self, parts: Sequence[tuple[Row, int, Array]]) -> None:
+        """Fill buffers from offsets within raw elements, which the caller has already checked."""
+        try:
+            self._fetch(parts, mapped=False)
+        except (EOFError, OSError) as error:
+            for row, _, _ in parts:
+                self.stored_bytes(row)
+            raise self._failure(parts[0][0], error) from None
+
+    def read_each(self, rows: Rows, targets: Sequence[Array], mapped: bool) -> None:
+        """Fill one C-ordered target per row."""
+        pairs = list(zip(as_tuples(rows), targets, strict=True))
+        self._in_pieces(rows, lambda piece: self._read_piece(pairs[piece], mapped))
+
+    def read_stacked(self, rows: Rows, out: Array, mapped: bool) -> None:
+        """Fill the C-ordered `out` with elements of one shape, one for each item on its axis 0."""
+        if out.size == 0:
+            return
+        out = out.reshape(len(rows), -1)
+        in_slots = self._geometry.slotted and (
+            ((rows["state"] == WRITTEN) & (rows["offset"] > 0)).all()
+        )
+        if in_slots:
+            self._in_pieces(rows, lambda piece: self._read_slots(rows[piece], out[piece], mapped))
+        else:
+            self.read_each(rows, list(out), mapped)
+
+    def damaged(self, rows: Rows) -> list[int]:
+        """Return the indices of the written elements that fail their checksums."""
+        rows = rows[rows["length"] > 0]
+        failed: list[int] = []
+
+        def check(piece: slice) -> None:
+            part = as_tuples(rows[piece])
+            if not self._fetch_intact([(row, np.empty(row[LENGTH], np.uint8)) for row in part]):
+                failed.extend(row[INDEX] for row in part if not self._is_intact(row))
+
+        self._in_pieces(rows, check)
+        return sorted(failed)
+
+    def _in_pieces(self, rows: Rows, task: Callable[[slice], None]) -> None:
+        nbytes = np.maximum(rows["nbytes"], rows["length"])
+        total = int(nbytes.sum())
+        if total <= self._folder.piece_bytes:
+            task(slice(None))
+            return
+        pieces = list(spans(nbytes, self._folder.piece_bytes))
+        if total >= _THREADED_ELEMENT_BYTES * len(rows):
+            run_all(task, pieces)
+        else:
+            for piece in pieces:
+                task(piece)
+
+    def _read_piece(self, pairs: list[tuple[Row, Array]], mapped: bool) -> None:
+        raw = self._geometry.raw
+        stored = [
+            (row, target if raw else np.empty(row[LENGTH], np.uint8))
+            for row, target in pairs
+            if row[LENGTH]
+        ]
+        intact = self._fetch_intact(stored, mapped)
+        buffers = iter(stored)
+        for row, target in pairs:
+            if not intact or not row[LENGTH]:
+                self.read_into(row, target)
+            elif not raw:
+                self.codec.decode(next(buffers)[1], target)
+
+    def _read_slots(self, rows: Rows, out: Array, mapped: bool) -> None:
+        geometry = self._geometry
+        shards, slots = np.divmod(rows["index"], geometry.per_shard)
+        try:
+            if not (mapped and self._take_mapped(shards, slots, out)):
+                offsets = rows["offset"]
+                starts = list(zip(shards.tolist(), offsets.tolist(), strict=True))
+                # The gap between shards keeps a run from crossing into the next one.
+                places = rows["index"] + shards
+                self._folder.read_many(
+                    [
+                        (geometry.shard_name(starts[first][0]), starts[first][1], out[first:stop])
+                        for first, stop in runs(places, places + 1)
+                    ]
+                )
+            if checksums_of(out) == rows["checksum"].tolist():
+                return
+        except (EOFError, FileNotFoundError):
+            pass
+        for row, target in zip(as_tuples(rows), out, strict=True):
+            self.read_into(row, target)
+
+    def _take_mapped(self, shards: Array, slots: Array, out: Array) -> bool:
+        start, nbytes = self._geometry.data_start, self._geometry.nbytes
+        for shard, chosen in groups(shards):
+            wanted = slots[chosen]
+            count = int(wanted.max()) + 1
+            window = self._maps.for_reading(shard, start + count * nbytes)
+            if window is None:
+                return False
+            stored = np.ndarray((count, out.shape[1]), self._dtype, window, start)
+            if isinstance(chosen, slice):
+                stored.take(wanted, 0, out, "clip")  # The default mode copies twice.
+            else:
+                out[chosen] = stored.take(wanted, 0)
+        return True
+
+    def _fetch_intact(self, pairs: list[tuple[Row, Array]], mapped: bool = False) -> bool:
+        try:
+            self._fetch([(row, 0, buffer) for row, buffer in pairs], mapped)
+        except (EOFError, FileNotFoundError):
+            return False
+        return all(xxh3_64_intdigest(buffer) == row[CHECKSUM] for row, buffer in pairs)  # type: ignore[arg-type]
+
+    def _fetch(self, parts: Sequence[tuple[Row, int, Array]], mapped: bool) -> None:
+        requests: list[Request] = []
+        for row, skip, buffer in parts:
+            shard, offset = row[INDEX] // self._geometry.per_shard, abs(row[OFFSET]) + skip
+            data = None
+            if row[OFFSET] < 0:
+                data = self._log
+            elif mapped:
+                data = self._maps.for_reading(shard, offset + buffer.nbytes)
+            if data is None:
+                requests.append((self._geometry.shard_name(shard), offset, buffer))
+            else:
+                buffer[...] = np.ndarray(buffer.shape, buffer.dtype, data, offset)
+        self._folder.read_many(requests)
+
+    def _read_checked(self, row: Row, buffer: Array, mapped: bool) -> None:
+        if row[LENGTH]:
+            try:
+                self._fetch([(row, 0, buffer)], mapped)
+            except (EOFError, OSError) as error:
+                raise self._failure(row, error) from None
+            self._check(row, buffer)
+
+    def _is_intact(self, row: Row) -> bool:
+        try:
+            self.stored_bytes(row)
+        except CorruptionError:
+            return False
+        return True
+
+    def _check(self, row: Row, stored: Array) -> None:
+        if xxh3_64_intdigest(stored) != row[CHECKSUM]:  # type: ignore[arg-type]
+            raise self._damage(row, "holds bytes that fail their checksum")
+
+    def _failure(self, row: Row, error: EOFError | OSError) -> OSError:
+        if isinstance(error, EOFError):
+            return self._damage(row, "is cut short")
+        if isinstance(error, FileNotFoundError):
+            return self._damage(row, "is missing")
+        return storage_error(error, self._folder.location)
+
+    def _damage(self, row: Row, problem: str) -> CorruptionError:
+        shard = row[INDEX] // self._geometry.per_shard
+        file = LOG if row[OFFSET] < 0 else self._geometry.shard_name(shard)
+        return damage(self._folder.location, file, problem, row[INDEX])

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import FORMS
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the long form of the fault tests")
+
+
+@pytest.fixture
+def long(request):
+    return request.config.getoption("--long")
+
+
+@pytest.fixture
+def path(tmp_path):
+    """Where a test's array goes; nothing is there yet."""
+    return tmp_path / "array.tastore"
+
+
+@pytest.fixture(params=FORMS.values(), ids=FORMS)
+def form(request):
+    """Each layout, with and without compression."""
+    return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def temporary_arrays_stay_in_the_test_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(os.environ, "TMPDIR", str(tmp_path_factory.mktemp("scratch")))
+        patch.setattr("tempfile.tempdir", None)
+        yield

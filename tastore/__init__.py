@@ -1,6 +1,6 @@
 """TensorFlow's TensorArray on disk: larger than memory, differentiable, in Zarr and Arrow."""
 
-from tastore import raw_ops
+from tastore import gradients, raw_ops
 from tastore._array.stored import copy, create, delete, open
 from tastore._array.tensor_array import TensorArray
 from tastore._model.errors import (
@@ -25,6 +25,7 @@ __all__ = [
     "copy",
     "create",
     "delete",
+    "gradients",
     "open",
     "raw_ops",
 ]

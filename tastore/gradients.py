@@ -1,0 +1,79 @@
+"""The gradients of the six differentiable ops, on NumPy arrays.
+
+Walk a program backwards and call the rule of each op. The rules of the ops that take values add
+`upstream`, the gradient of the op's result, into ``ta.grad(source)``. Those of the ops that put
+values return the gradient of the value. Give each backward pass a `source` of its own.
+"""
+
+from typing import Any
+
+from tastore._array.tensor_array import TensorArray
+from tastore._model.dtypes import Array
+from tastore._model.errors import InvalidArgumentError
+from tastore._rules.arguments import as_text
+
+__all__ = [
+    "concat_grad",
+    "gather_grad",
+    "gradient_source",
+    "read_grad",
+    "scatter_grad",
+    "split_grad",
+    "write_grad",
+]
+
+_SCOPES = ("gradients", "Gradient")  # As TensorFlow for Python and for Scala name them.
+
+
+def read_grad(ta: TensorArray, index: Any, upstream: Any, source: str = "gradients") -> None:
+    """out = ta[index], so grad[index] gains upstream."""
+    ta.grad(source).write(index, upstream)
+
+
+def write_grad(ta: TensorArray, index: Any, source: str = "gradients") -> Array:
+    """ta[index] = value, so the value's gradient is grad[index]: zeros if nothing read it."""
+    return ta.grad(source).read(index)
+
+
+def gather_grad(ta: TensorArray, indices: Any, upstream: Any, source: str = "gradients") -> None:
+    """out[k] = ta[indices[k]], so grad[i] gains upstream[k] for every k with indices[k] == i."""
+    ta.grad(source).scatter(indices, upstream)
+
+
+def scatter_grad(ta: TensorArray, indices: Any, source: str = "gradients") -> Array:
+    """ta[indices[k]] = value[k], so row k of the value's gradient is grad[indices[k]].
+
+    For no indices the shape of a row comes from `element_shape`, which then has to be full.
+    """
+    return ta.grad(source).gather(indices)
+
+
+def concat_grad(ta: TensorArray, lengths: Any, upstream: Any, source: str = "gradients") -> None:
+    """out joins ta[0], ta[1], ..., so grad[i] gains the next lengths[i] rows of upstream.
+
+    `lengths` are those of the elements at the time of the concat. Later ones gain nothing.
+    """
+    gradient = ta.grad(source)
+    gradient.split(upstream, lengths)
+
+
+def split_grad(ta: TensorArray, source: str = "gradients") -> Array:
+    """ta[i] = piece i of value, so the value's gradient joins grad[i] over those pieces alone."""
+    return ta.grad(source).concat()
+
+
+def gradient_source(op_name: str) -> str:
+    """Return the source of the backward pass that an op or tensor of this name belongs to.
+
+    That is the name up to its last part that starts with ``gradients`` or ``Gradient``:
+    ``"foo/gradients_1/x:0"`` gives ``"foo/gradients_1"``.
+    """
+    parts = as_text(op_name, "op_name").split("/")
+    while parts and not parts[-1].startswith(_SCOPES):
+        parts.pop()
+    if not parts:
+        raise InvalidArgumentError(
+            f"Cannot tell the gradient source of {op_name!r:.200}: no part of it starts with "
+            "'gradients' or 'Gradient'. Pass the name of an op inside a gradient scope."
+        )
+    return "/".join(parts)

@@ -11,7 +11,7 @@ from tastore._array.handle import Handle
 from tastore._model.errors import DTypeError, InvalidArgumentError
 from tastore._model.limits import MAX_ATTRS_BYTES
 from tastore._storage.commit import Commit, local_folder
-from tastore._storage.log import LOG
+from tastore._storage.flush import sync_log
 from tastore._storage.manifest import write_manifest
 from tastore._storage.snapshot import Snapshot
 from tastore._storage.store import find_manifest
@@ -84,7 +84,7 @@ class Attrs(MutableMapping[str, Any]):
             # First, so that whatever happens next, a flush brings zarr.json up to date.
             Commit(snapshot, snapshot.header).finish(snapshot.size, noted=True)
             folder = local_folder(snapshot)
-            folder.sync(LOG)
+            sync_log(snapshot)
             write_manifest(folder, dataclasses.replace(manifest, attrs=attrs))
             folder.sync_entries()
 

@@ -13,6 +13,7 @@ from tastore._storage.location import StorageOptions, is_url, local_location
 from tastore._storage.scratch import Scratch
 from tastore._storage.snapshot import Snapshot
 from tastore._storage.store import Store
+from tastore._storage.table import Tabulator
 
 
 class Handle:
@@ -38,11 +39,14 @@ class Handle:
         # The elements that this handle has read, and that a write could otherwise still change.
         self.read_marks = Marks()
         self.marks_all_reads = writable and manifest.is_gradient and not self.clears
+        # Taking a written element leaves no trace, so it is no different from looking.
+        self.takes_freely = not self.clears and not self.marks_all_reads
         self.own_shape: PartialShape = None  # What a read-only handle has been told by gather.
         self.gradients: dict[str, Handle] = {}
         self.checked: set[tuple[int, int]] = set()  # (index, checksum), for reading parts.
         # For `rows`: a state of the array, where its elements then start, and the shape of a row.
         self.row_starts: tuple[object, Array, Shape] | None = None
+        self.tabulator = Tabulator()
         self._last_header = store.snapshot.header
 
     @property
@@ -102,4 +106,4 @@ class Handle:
         finally:
             self._last_header = store.snapshot.header
             self.open_store = self.scratch = self.row_starts = None
-            self.gradients = {}
+            self.gradients, self.tabulator = {}, Tabulator()

@@ -7,7 +7,7 @@ import numpy as np
 
 from tastore._array.handle import Handle
 from tastore._array.parts import read_part
-from tastore._array.reading import read_written
+from tastore._array.reading import gather_written, read_written
 from tastore._array.selection import Selection
 from tastore._model.casting import to_numpy
 from tastore._model.dtypes import Array
@@ -24,7 +24,7 @@ from tastore._model.rows import (
 )
 from tastore._model.shapes import is_full
 from tastore._rules import take
-from tastore._rules.arguments import as_indices, as_int, extremes
+from tastore._rules.arguments import as_indices, as_int, as_ints, extremes
 from tastore._storage.snapshot import Snapshot
 
 
@@ -37,7 +37,7 @@ def get_item(handle: Handle, key: Any) -> Any:
     if first is Ellipsis:
         first, rest = slice(None), [Ellipsis, *rest] if rest else []
     if isinstance(first, slice | list | range | tuple) or np.ndim(first) > 0:
-        block = handle.store.read(lambda snapshot: look(snapshot, handle, first))
+        block = _look_at_many(handle, first)
         if not rest:
             return block
         parts = [_part_of(handle, element, rest) for element in elements_of(block)]
@@ -55,6 +55,14 @@ def get_item(handle: Handle, key: Any) -> Any:
         return _part_of(handle, *read_part(snapshot, handle, row, rest))
 
     return handle.store.read(one)
+
+
+def _look_at_many(handle: Handle, key: Any) -> Block:
+    if not isinstance(key, slice | range) and not _is_mask(key):
+        key = as_ints(key, "indices", handle.where)
+        if (values := gather_written(handle, key)) is not None:
+            return values
+    return handle.store.read(lambda snapshot: look(snapshot, handle, key))
 
 
 def view(handle: Handle, key: Any) -> Array:

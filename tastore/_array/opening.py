@@ -20,7 +20,7 @@ from tastore._rules.arguments import as_size, as_text
 from tastore._storage.codec import COMPRESSIONS
 from tastore._storage.commit import gone
 from tastore._storage.folder import LocalFolder
-from tastore._storage.lifecycle import is_array, staging, write_empty_array
+from tastore._storage.lifecycle import is_foreign, staging, write_empty_array
 from tastore._storage.location import PathLike, StorageOptions, local_location, locate
 from tastore._storage.manifest import Manifest
 from tastore._storage.scratch import Scratch
@@ -106,7 +106,7 @@ def create_stored(location: str, manifest: Manifest, if_exists: str) -> Handle:
             with staging(location, replace=if_exists == "replace") as staged:
                 write_empty_array(staged, manifest, Header(manifest.element_shape))
         except ArrayExistsError:
-            if if_exists != "open" or not is_array(location):
+            if if_exists != "open" or is_foreign(location):
                 raise
         try:
             store = open_store(LocalFolder(location, writable=True))

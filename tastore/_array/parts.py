@@ -1,6 +1,7 @@
 """Reading some rows of elements. A checksum covers a whole element, so each is checked once."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -97,7 +98,8 @@ def _check_rows(where: str, wanted: Array, total: int) -> Array:
 
 def _row_starts(snapshot: Snapshot, handle: Handle, count: int) -> tuple[Array, Shape]:
     """Return where each element starts in the concatenation, and the shape of a row."""
-    if handle.row_starts is None or handle.row_starts[0] != snapshot.tip:
+    state = weakref.ref(snapshot), snapshot.tip
+    if handle.row_starts is None or handle.row_starts[0] != state:
         first: Shape | None = None
         lengths = [np.zeros(1, np.int64)]
         for block in index_blocks(range(count)):
@@ -109,7 +111,7 @@ def _row_starts(snapshot: Snapshot, handle: Handle, count: int) -> tuple[Array, 
             take.check_joinable(handle.where, rows, first, along_axis_0=True)
             lengths.append(rows["shape"][:, 0].astype(np.int64))
         assert first is not None
-        handle.row_starts = snapshot.tip, np.concatenate(lengths).cumsum(), first[1:]
+        handle.row_starts = state, np.concatenate(lengths).cumsum(), first[1:]
     return handle.row_starts[1:]
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tastore._array.handle import Handle
 from tastore._array.selection import Selection
 from tastore._array.writing import mark_cleared
@@ -12,7 +14,6 @@ from tastore._model.rows import STATE, UNWRITTEN, WRITTEN, ZERO, Indices
 from tastore._model.shapes import PartialShape, is_full
 from tastore._rules import put, take
 from tastore._storage.commit import Commit, clear_one
-from tastore._storage.log import HEAD
 from tastore._storage.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -23,10 +24,12 @@ def read_written(handle: Handle, index: int) -> Array | None:
 
     A value that passes its checksum is one that was committed, whatever writers are doing.
     """
+    table = handle.tabulator.table
+    if table is not None and (value := table.read(index)) is not None:
+        return value
     store = handle.open_store or handle.store
-    snapshot = store.snapshot
-    if snapshot.words[HEAD] != snapshot.seen:
-        snapshot = store.current()
+    snapshot = store.current()
+    handle.tabulator.count(store, 1)
     if 0 <= index < snapshot.size:
         try:
             row = snapshot.row(index)
@@ -37,15 +40,20 @@ def read_written(handle: Handle, index: int) -> Array | None:
     return None
 
 
+def gather_written(handle: Handle, indices: Array) -> Array | None:
+    """The fast path for written elements of a stacked array; None as for `read_written`."""
+    table = handle.tabulator.table
+    if table is not None and (values := table.gather(indices)) is not None:
+        return values
+    if handle.manifest.layout == "stacked":
+        handle.tabulator.count(handle.store, len(indices))
+    return None
+
+
 def read(handle: Handle, index: int) -> Array:
-    value = None
-    if handle.clears:
-        value = handle.store.change(_read_and_clear, index)
-    elif not handle.marks_all_reads:
-        value = read_written(handle, index)
-    if value is None:
-        value = gather(handle, range(index, index + 1), None)[0, ...]
-    return value
+    """The plain way, for what `read_written` does not serve."""
+    value = handle.store.change(_read_and_clear, index) if handle.clears else None
+    return gather(handle, range(index, index + 1), None)[0, ...] if value is None else value
 
 
 def _read_and_clear(snapshot: Snapshot, index: int) -> Array | None:
@@ -65,6 +73,12 @@ def gather(
     raw: bool = False,
 ) -> Any:
     """Stack the elements at `indices`, or all. For none, the `raw` op heeds only `wanted`."""
+
+    is_plain = handle.takes_freely and wanted is None and out is None and not progress
+    if is_plain and isinstance(indices, np.ndarray):
+        values = gather_written(handle, indices)
+        if values is not None:
+            return values
 
     def choose(snapshot: Snapshot) -> Indices:
         return range(snapshot.size) if indices is None else indices

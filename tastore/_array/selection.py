@@ -23,6 +23,7 @@ from tastore._model.rows import (
 from tastore._model.shapes import PartialShape, Shape, is_full
 from tastore._rules import put, take
 from tastore._storage import system
+from tastore._storage.reader import empty_result
 from tastore._storage.snapshot import Snapshot
 
 
@@ -35,7 +36,7 @@ def allocate(where: str, shape: Shape, dtype: DType) -> Array:
     nbytes = math.prod(shape) * dtype.itemsize
     check_fits_memory(where, nbytes)
     try:
-        return np.empty(shape, dtype)
+        return empty_result(shape, dtype)
     except MemoryError:
         raise _too_large(where, nbytes) from None
 
@@ -177,7 +178,7 @@ class Selection:
                     part = (
                         result[start:stop]
                         if direct
-                        else np.empty((stop - start, *tail), self._dtype)
+                        else empty_result((stop - start, *tail), self._dtype)
                     )
                     if self._ragged and along_axis_0:
                         edges = [0, *ends.tolist()]

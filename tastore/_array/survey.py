@@ -1,5 +1,6 @@
 """What the index says about the elements, and whether it is true."""
 
+import numbers
 import time
 from collections.abc import Iterator
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 from tastore._array.handle import Handle
 from tastore._array.selection import check_fits_memory
 from tastore._model.dtypes import Array
-from tastore._model.errors import WaitTimeoutError
+from tastore._model.errors import DTypeError, WaitTimeoutError
 from tastore._model.extras import progress_bar
 from tastore._model.rows import (
     CLEARED,
@@ -101,6 +102,8 @@ def wait(handle: Handle, index: int, timeout: float | None) -> None:
             raise take.out_of_range(handle.where, index, snapshot.size)
         return index < snapshot.size and snapshot.row(index)[STATE] in (WRITTEN, CLEARED)
 
+    if not isinstance(timeout, numbers.Real | None):
+        raise DTypeError(f"timeout must be None or seconds for {handle.where}, got {timeout!r}.")
     started, pause = time.monotonic(), _FIRST_PAUSE
     while not handle.store.read(is_written):
         if timeout is not None and time.monotonic() - started >= timeout:

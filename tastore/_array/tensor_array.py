@@ -174,6 +174,8 @@ class TensorArray:
         handle = self._handle
         if type(index) is not int:
             index = as_int(index, "index", handle.where)
+        if handle.takes_freely and (value := reading.read_written(handle, index)) is not None:
+            return value
         return reading.read(handle, index)
 
     def gather(

@@ -122,8 +122,16 @@ def runs(starts: Array, stops: Array) -> list[tuple[int, int]]:
 
 def groups(keys: Array) -> Iterator[tuple[int, Array | slice]]:
     """Yield each distinct key with the positions that hold it."""
-    if len(keys) and (keys == keys[0]).all():
-        yield int(keys[0]), slice(None)
+    if not len(keys):
+        return
+    lowest, highest = int(keys.min()), int(keys.max())
+    if lowest == highest:
+        yield lowest, slice(None)
+        return
+    if highest - lowest < 4:  # A few passes are quicker than a sort.
+        for key in range(lowest, highest + 1):
+            if len(positions := (keys == key).nonzero()[0]):
+                yield key, positions
         return
     order = keys.argsort(kind="stable")
     ordered = keys[order]

@@ -1,8 +1,6 @@
 """Elements as the bytes of Zarr chunks, and back."""
 
-import functools
 import struct
-from typing import Any
 
 import numpy as np
 
@@ -23,20 +21,15 @@ class Codec:
         self._text = is_text(manifest.dtype)
         self._ragged = manifest.layout == "ragged"
         self._compression = manifest.compression
+        if self._text or self._compression:
+            import numcodecs  # Slow to import, and most arrays never need it.
 
-    @functools.cached_property
-    def _compressor(self) -> Any:
-        import numcodecs  # Slow to import, and most arrays never need it.
-
-        if self._compression == "zstd":
-            return numcodecs.Zstd(ZSTD_LEVEL)
-        return numcodecs.Blosc(BLOSC_NAME, BLOSC_LEVEL, numcodecs.Blosc.SHUFFLE)
-
-    @functools.cached_property
-    def _vlen(self) -> Any:
-        import numcodecs
-
-        return numcodecs.VLenUTF8() if self._dtype.kind == "T" else numcodecs.VLenBytes()
+            self._vlen = numcodecs.VLenUTF8() if self._dtype.kind == "T" else numcodecs.VLenBytes()
+            self._compressor = (
+                numcodecs.Zstd(ZSTD_LEVEL)
+                if self._compression == "zstd"
+                else numcodecs.Blosc(BLOSC_NAME, BLOSC_LEVEL, numcodecs.Blosc.SHUFFLE)
+            )
 
     def encode(self, value: Array) -> tuple[Buffer, int]:
         """Return the bytes to store for a C-ordered value, and the size of its contents."""

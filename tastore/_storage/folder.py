@@ -47,7 +47,7 @@ class Folder(Protocol):
 class LocalFolder:
     """A folder on a local filesystem: the only kind that can be written."""
 
-    piece_bytes = 2**20  # Small enough to be hashed while still in the processor's cache.
+    piece_bytes = 4 * 2**20  # Small enough to be hashed while still in the processor's cache.
     map_pool = MAPS
 
     def __init__(self, location: str, writable: bool = False, durable: bool = True) -> None:

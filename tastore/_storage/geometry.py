@@ -10,6 +10,7 @@ INDEX_FOLDER = "index"
 PAGE = 4096
 ZARR_ENTRY_BYTES = 16
 
+_HUGE_PAGE = 2 * 2**20
 _SHARD_BYTES = 256 * 2**20
 _CHUNK_BYTES = 64 * 2**10
 _MAX_SLOTTED_PER_SHARD = 16384
@@ -47,7 +48,9 @@ class Geometry:
             _power_of_two_within(_CHUNK_BYTES, self.nbytes, most) if self.slotted else 1
         )
         self.chunks_per_shard = self.per_shard // self.per_chunk
-        self.data_start = -(-self.chunks_per_shard * ZARR_ENTRY_BYTES // PAGE) * PAGE
+        # Large slots that are aligned get large pages in the page cache, which fault less often.
+        alignment = max(PAGE, _power_of_two_within(self.nbytes * self.slotted, 1, _HUGE_PAGE))
+        self.data_start = -(-self.chunks_per_shard * ZARR_ENTRY_BYTES // alignment) * alignment
         # An uncompressed ragged value follows the 8 bytes that make it a vlen-bytes chunk.
         self.prefix_bytes = 8 if self.ragged and manifest.compression is None else 0
         self._suffix = ".0" * len(self.shape)

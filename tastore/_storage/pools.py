@@ -60,7 +60,9 @@ def run_all(task: Callable[[K], V], pieces: Sequence[K]) -> list[V]:
     threads = min(len(pieces), _MAX_THREADS, system.core_count()) if len(pieces) > 1 else 1
     if threads == 1:
         return [task(piece) for piece in pieces]
-    waiting = deque(enumerate(pieces))
+    # Pieces in hand at once lie far apart, or the threads would fault in the same huge pages.
+    stride = -(-len(pieces) // threads)
+    waiting = deque(sorted(enumerate(pieces), key=lambda item: item[0] % stride))
     results: dict[int, V] = {}
 
     def work() -> None:

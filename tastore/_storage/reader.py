@@ -1,11 +1,13 @@
 """Reading values, given their rows. No value leaves here without passing its checksum."""
 
+import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tastore._model.dtypes import Array, zero_of
+from tastore._model.dtypes import Array, DType, zero_of
 from tastore._model.errors import CorruptionError, damage, storage_error
 from tastore._model.rows import (
     CHECKSUM,
@@ -35,12 +37,36 @@ from tastore._storage.shard_maps import ShardMaps
 # Below this, an element's cost is Python's and not the copy's, so threads only get in each other's
 # way.
 _THREADED_ELEMENT_BYTES = 16 * 2**10
+_ALIGNED_RESULT_BYTES = 2**20
+
+T = TypeVar("T")
 
 
-def checksums_of(block: Array) -> list[int]:
+def checksums_of(block: Array) -> Array:
     """Hash each item along axis 0 of a C-ordered array."""
-    data, step = np.frombuffer(block, np.uint8).data, block.nbytes // len(block)
-    return [xxh3_64_intdigest(data[at : at + step]) for at in range(0, len(data), step)]
+    items = np.frombuffer(block, f"V{block.nbytes // len(block)}")
+    # Copying small items out as bytes is the cheapest way to get a buffer for each.
+    buffers = items.tolist() if items.itemsize < 1024 else items
+    return np.fromiter(map(xxh3_64_intdigest, buffers), np.uint64, len(items))
+
+
+def empty_result(shape: Shape, dtype: DType) -> Array:
+    """Like ``np.empty``, but aligned if large.
+
+    A large block from malloc starts 16 bytes into a page, and AMD processors copy a page-aligned
+    slot to such an address four times slower than to any other.
+    """
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _ALIGNED_RESULT_BYTES or dtype.hasobject:
+        return np.empty(shape, dtype)
+    block = np.empty(nbytes + 64, np.uint8)
+    return np.ndarray(shape, dtype, block, -block.ctypes.data % 64)
+
+
+def _run(task: Callable[[slice], T], pieces: list[slice], element_bytes: int) -> list[T]:
+    if element_bytes >= _THREADED_ELEMENT_BYTES:
+        return run_all(task, pieces)
+    return [task(piece) for piece in pieces]
 
 
 class Reader:
@@ -125,13 +151,38 @@ class Reader:
         if out.size == 0:
             return
         out = out.reshape(len(rows), -1)
-        in_slots = self._geometry.slotted and (
-            ((rows["state"] == WRITTEN) & (rows["offset"] > 0)).all()
-        )
-        if in_slots:
-            self._in_pieces(rows, lambda piece: self._read_slots(rows[piece], out[piece], mapped))
-        else:
+        in_slots = self._geometry.slotted and ((rows["length"] > 0) & (rows["offset"] > 0)).all()
+        if not (in_slots and self.read_slots(rows["index"], rows["checksum"], out, mapped)):
             self.read_each(rows, list(out), mapped)
+
+    def read_slots(self, indices: Array, checksums: Array, out: Array, mapped: bool) -> bool:
+        """Fill `out` from the elements' slots, and tell whether each has its checksum."""
+        out = out.reshape(len(indices), -1)
+
+        def read_piece(piece: slice) -> bool:
+            part = out[piece]
+            if not (mapped and self._take_mapped(indices[piece], part)):
+                self._read_runs(indices[piece], part)
+            return checksums_of(part).tobytes() == checksums[piece].tobytes()
+
+        step = max(1, self._folder.piece_bytes // self._geometry.nbytes)
+        pieces = [slice(at, at + step) for at in range(0, len(out), step)]
+        try:
+            return all(_run(read_piece, pieces, self._geometry.nbytes))
+        except (EOFError, FileNotFoundError):
+            return False
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether values are copied straight out of maps."""
+        return self._geometry.raw and self._maps.allowed
+
+    def window(self, shard: int, end: int) -> Array | None:
+        """Return a map of at least `end` bytes of a shard, if it has them and may be mapped."""
+        try:
+            return self._maps.for_reading(shard, end)
+        except (EOFError, FileNotFoundError):
+            return None
 
     def damaged(self, rows: Rows) -> list[int]:
         """Return the indices of the written elements that fail their checksums."""
@@ -152,12 +203,7 @@ class Reader:
         if total <= self._folder.piece_bytes:
             task(slice(None))
             return
-        pieces = list(spans(nbytes, self._folder.piece_bytes))
-        if total >= _THREADED_ELEMENT_BYTES * len(rows):
-            run_all(task, pieces)
-        else:
-            for piece in pieces:
-                task(piece)
+        _run(task, list(spans(nbytes, self._folder.piece_bytes)), total // len(rows))
 
     def _read_piece(self, pairs: list[tuple[Row, Array]], mapped: bool) -> None:
         raw = self._geometry.raw
@@ -174,41 +220,34 @@ class Reader:
             elif not raw:
                 self.codec.decode(next(buffers)[1], target)
 
-    def _read_slots(self, rows: Rows, out: Array, mapped: bool) -> None:
+    def _read_runs(self, indices: Array, out: Array) -> None:
         geometry = self._geometry
-        shards, slots = np.divmod(rows["index"], geometry.per_shard)
-        try:
-            if not (mapped and self._take_mapped(shards, slots, out)):
-                offsets = rows["offset"]
-                starts = list(zip(shards.tolist(), offsets.tolist(), strict=True))
-                # The gap between shards keeps a run from crossing into the next one.
-                places = rows["index"] + shards
-                self._folder.read_many(
-                    [
-                        (geometry.shard_name(starts[first][0]), starts[first][1], out[first:stop])
-                        for first, stop in runs(places, places + 1)
-                    ]
-                )
-            if checksums_of(out) == rows["checksum"].tolist():
-                return
-        except (EOFError, FileNotFoundError):
-            pass
-        for row, target in zip(as_tuples(rows), out, strict=True):
-            self.read_into(row, target)
+        shards, slots = np.divmod(indices, geometry.per_shard)
+        names = {shard: geometry.shard_name(shard) for shard in set(shards.tolist())}
+        files = [names[shard] for shard in shards.tolist()]
+        offsets = (geometry.data_start + slots * geometry.nbytes).tolist()
+        places = indices + shards  # The gap keeps a run from crossing into the next shard.
+        self._folder.read_many(
+            [(files[at], offsets[at], out[at:stop]) for at, stop in runs(places, places + 1)]
+        )
 
-    def _take_mapped(self, shards: Array, slots: Array, out: Array) -> bool:
-        start, nbytes = self._geometry.data_start, self._geometry.nbytes
-        for shard, chosen in groups(shards):
-            wanted = slots[chosen]
-            count = int(wanted.max()) + 1
+    def _take_mapped(self, indices: Array, out: Array) -> bool:
+        per_shard, start, nbytes = (
+            self._geometry.per_shard,
+            self._geometry.data_start,
+            self._geometry.nbytes,
+        )
+        for shard, chosen in groups(indices // per_shard):
+            slots = indices[chosen] - shard * per_shard
+            count = int(slots.max()) + 1
             window = self._maps.for_reading(shard, start + count * nbytes)
             if window is None:
                 return False
             stored = np.ndarray((count, out.shape[1]), self._dtype, window, start)
             if isinstance(chosen, slice):
-                stored.take(wanted, 0, out, "clip")  # The default mode copies twice.
+                stored.take(slots, 0, out, "clip")  # The default mode copies twice.
             else:
-                out[chosen] = stored.take(wanted, 0)
+                out[chosen] = stored.take(slots, 0)
         return True
 
     def _fetch_intact(self, pairs: list[tuple[Row, Array]], mapped: bool = False) -> bool:

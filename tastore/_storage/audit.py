@@ -5,7 +5,10 @@ import json
 import numpy as np
 
 from tastore._model.errors import damage
+from tastore._model.rows import Rows
+from tastore._storage.codec import VLEN_PREFIX
 from tastore._storage.geometry import index_name
+from tastore._storage.log import HEAD, encode_head
 from tastore._storage.manifest import read_manifest
 from tastore._storage.snapshot import Snapshot
 from tastore._storage.zarr_format import ZARR_JSON, encode_zarr_json, holds_bytes, shard_index
@@ -18,7 +21,8 @@ def check_outside_view(snapshot: Snapshot) -> None:
     """
     folder, geometry = snapshot.folder, snapshot.geometry
     manifest = read_manifest(folder)
-    if snapshot.tip[0] != snapshot.base_end or snapshot.flags:
+    # The head and not the tip, which stays behind it if a power cut has spoilt the first op.
+    if snapshot.words[HEAD] != encode_head(snapshot.base_end):
         return
     expected = encode_zarr_json(manifest, snapshot.size, snapshot.header)
     try:
@@ -39,3 +43,14 @@ def check_outside_view(snapshot: Snapshot) -> None:
             end = int(entries[entries[:, 1] < 2**63].sum(axis=1).max())
             if not np.array_equal(found, entries) or folder.facts(name).size < end:
                 raise damage(folder.location, name, "has a wrong Zarr index or is cut short")
+            if geometry.prefix_bytes:
+                _check_prefixes(snapshot, name, rows[rows["length"] > 0])
+
+
+def _check_prefixes(snapshot: Snapshot, name: str, rows: Rows) -> None:
+    found = np.empty((len(rows), VLEN_PREFIX.size), np.uint8)
+    starts = (rows["offset"] - VLEN_PREFIX.size).tolist()
+    snapshot.folder.read_many([(name, *request) for request in zip(starts, found, strict=True)])
+    for (index, length), prefix in zip(rows[["index", "length"]].tolist(), found, strict=True):
+        if prefix.tobytes() != VLEN_PREFIX.pack(1, length):
+            raise damage(snapshot.folder.location, name, "has a wrong Zarr chunk header", index)

@@ -51,7 +51,7 @@ from tastore._storage.snapshot import ROW_BACKLOG, Snapshot
 from tastore._storage.system import Buffer, Descriptor
 
 _ALIGNMENT = 64  # Of uncompressed ragged values, so that views of them suit vector code.
-_JOINED_BYTES = 32 * 2**10  # Copying less than this is cheaper than another system call.
+_JOINED_BYTES = 256 * 2**10  # Copying less than this is cheaper than another system call.
 _THREADED_BYTES = 2**20
 
 
@@ -66,21 +66,27 @@ def gone(location: str) -> ArrayNotFoundError:
     )
 
 
+def check_present(snapshot: Snapshot) -> None:
+    """A folder removed by hand may since hold another array, whose files must not be touched."""
+    if not snapshot.is_current():
+        raise gone(snapshot.folder.location)
+
+
 def open_for_writing(snapshot: Snapshot, name: str, geometry: Geometry | None = None) -> Descriptor:
     """Open the log, or a shard; with a `geometry`, a missing shard is made."""
     folder: LocalFolder = snapshot.folder  # type: ignore[assignment]
     if file := folder.files.get(name):
         return file
-    # A folder removed by hand may since hold another array, whose files must not be touched.
-    if not snapshot.is_current():
-        raise gone(folder.location)
+    check_present(snapshot)
     try:
         return folder.open(name)
     except FileNotFoundError:
         if geometry is None:
             raise
     empty_index = b"\xff" * (geometry.chunks_per_shard * ZARR_ENTRY_BYTES)
-    folder.put(name, empty_index, synced=False)
+    # Recovery from a power cut removes the shards that have no rows, but not an emptied one that
+    # has been made anew; stock Zarr readers would fail on its half-saved index.
+    folder.put(name, empty_index, synced=snapshot.is_listed(int(name.split(".")[1])))
     return folder.open(name)
 
 

@@ -13,7 +13,8 @@ import numpy as np
 from tastore._model.errors import CorruptionError
 from tastore._model.rows import BLOCK_BYTES, DAMAGED, WRITTEN, Rows
 from tastore._storage import system
-from tastore._storage.commit import gone, local_folder, open_for_writing
+from tastore._storage.codec import VLEN_PREFIX
+from tastore._storage.commit import check_present, local_folder, open_for_writing
 from tastore._storage.geometry import INDEX_FOLDER, index_name
 from tastore._storage.log import (
     FIRST_RECORD,
@@ -24,6 +25,7 @@ from tastore._storage.log import (
     SYNCING,
     encode_head,
     encode_log,
+    head_with,
 )
 from tastore._storage.manifest import read_manifest
 from tastore._storage.reclaim import punch_unused, remove_unused_shards
@@ -34,8 +36,7 @@ from tastore._storage.zarr_format import ZARR_JSON, encode_zarr_json, holds_byte
 def flush(snapshot: Snapshot) -> None:
     """Make all that is committed durable. The snapshot is spent afterwards."""
     folder = local_folder(snapshot)
-    if not snapshot.is_current():
-        raise gone(folder.location)
+    check_present(snapshot)
     if not snapshot.flags & SEALED:
         _sync_committed(snapshot)
         system.store_word(snapshot.words, HEAD, encode_head(snapshot.tip[0], SEALED))
@@ -61,6 +62,15 @@ def flush(snapshot: Snapshot) -> None:
     folder.sync_entries()
 
 
+def sync_log(snapshot: Snapshot) -> None:
+    """Sync the log alone, in such a way that the next flush learns of a failure."""
+    check_present(snapshot)
+    head = snapshot.words[HEAD]
+    system.store_word(snapshot.words, HEAD, head_with(head, SYNCING))
+    local_folder(snapshot).sync(LOG)
+    system.store_word(snapshot.words, HEAD, head)
+
+
 def _sync_committed(snapshot: Snapshot) -> None:
     folder = local_folder(snapshot)
     if not folder.durable:
@@ -73,17 +83,23 @@ def _sync_committed(snapshot: Snapshot) -> None:
     for shard, positions in snapshot.overlay.by_shard(snapshot.per_shard):
         name = snapshot.geometry.shard_name(shard)
         if os.path.exists(folder.path(name)):
-            if rewrite:
-                rows = snapshot.logged_rows(positions)
-                rows = rows[(rows["offset"] > 0) & (rows["length"] > 0)]
-                prefix = snapshot.geometry.prefix_bytes
-                for offset, length in rows[["offset", "length"]].tolist():
-                    _write_again(folder.open(name), offset - prefix, offset + length)
+            if rewrite or snapshot.from_other_boot:
+                _write_values_again(snapshot, folder.open(name), snapshot.logged_rows(positions))
             folder.sync(name)
     if rewrite:
         _write_again(folder.open(LOG), FIRST_RECORD, end)
     folder.sync_entries()
     folder.sync(LOG)
+
+
+def _write_values_again(snapshot: Snapshot, file: system.Descriptor, rows: Rows) -> None:
+    rows = rows[(rows["offset"] > 0) & (rows["length"] > 0)]
+    prefix = snapshot.geometry.prefix_bytes
+    for offset, length in rows[["offset", "length"]].tolist():
+        if prefix:  # No checksum covers it, so a power cut may have kept the value without it.
+            system.write_at(file, VLEN_PREFIX.pack(1, length), offset - prefix, prefix)
+        if snapshot.flags & SYNCING:
+            _write_again(file, offset, offset + length)
 
 
 def _write_again(file: system.Descriptor, start: int, stop: int) -> None:

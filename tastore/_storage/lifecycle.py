@@ -3,8 +3,10 @@
 import errno
 import os
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import repeat
+from operator import attrgetter
 from pathlib import Path
 
 from tastore._model.errors import (
@@ -17,18 +19,10 @@ from tastore._model.errors import (
 from tastore._model.rows import Header
 from tastore._storage import system
 from tastore._storage.folder import LocalFolder
-from tastore._storage.lock import open_lock
-from tastore._storage.log import (
-    FIRST_RECORD,
-    HEAD,
-    LOG,
-    MOVED,
-    decode_head,
-    encode_head,
-    encode_log,
-)
+from tastore._storage.lock import is_lock_on, open_lock
+from tastore._storage.log import FIRST_RECORD, HEAD, LOG, MOVED, decode_head, encode_log, head_with
 from tastore._storage.manifest import MANIFEST, Manifest, encode_manifest
-from tastore._storage.store import find_manifest, has_log
+from tastore._storage.store import find_manifest, has_log, occupant
 from tastore._storage.zarr_format import ZARR_JSON, encode_zarr_json
 
 GRADIENT_FOLDER = "grad"
@@ -55,21 +49,28 @@ def write_empty_array(location: str, manifest: Manifest, header: Header) -> Loca
     return folder
 
 
+def is_foreign(location: str) -> bool:
+    """Tell whether a path holds something that is neither an array nor an empty folder."""
+    while before := occupant(location):
+        if is_array(location) or _is_empty_folder(location):
+            return False
+        if occupant(location) == before:  # Otherwise another process is creating or deleting it.
+            return True
+    return False
+
+
 def check_vacant(location: str, replace: bool) -> None:
     """Refuse a path that holds anything but an empty folder or, with `replace`, an array."""
-    with suppress(FileNotFoundError):
-        if os.path.lexists(location) and not (os.path.isdir(location) and _is_empty(location)):
-            if not is_array(location):
-                if os.path.lexists(location):
-                    raise ArrayExistsError(
-                        f"{location} exists and is not a tastore array, so it is never replaced. "
-                        "Choose another path, or remove it yourself."
-                    )
-            elif not replace:
-                raise ArrayExistsError(
-                    f"There is already an array at {location}. Choose another path, or pass "
-                    'if_exists="replace" to start over or, to create, if_exists="open" to resume.'
-                )
+    if is_foreign(location):
+        raise ArrayExistsError(
+            f"{location} exists and is not a tastore array, so it is never replaced. "
+            "Choose another path, or remove it yourself."
+        )
+    if not replace and is_array(location):
+        raise ArrayExistsError(
+            f"There is already an array at {location}. Choose another path, or pass "
+            'if_exists="replace" to start over or, to create, if_exists="open" to resume.'
+        )
 
 
 @contextmanager
@@ -96,12 +97,8 @@ def delete_array(location: str, durable: bool = True) -> None:
     doomed = _hidden_sibling(location)
     try:
         _require_array(location)
-        try:
-            with _retiring(location):
-                system.rename(location, doomed)
-        except FileNotFoundError:
+        while not _retire(location, lambda: system.rename(location, doomed)):
             _require_array(location)
-            raise
         # First, or a power cut could bring the array back with half of its files.
         LocalFolder(os.path.dirname(location), durable=durable).sync_entries()
     except OSError as error:
@@ -116,8 +113,8 @@ def mark_moved(location: str) -> None:
         log, facts = LocalFolder(location, writable=True).map(LOG, growing=True)
         if facts.size >= FIRST_RECORD:
             words = log.data[:FIRST_RECORD].cast("Q")
-            if head := decode_head(words[HEAD]):
-                system.store_word(words, HEAD, encode_head(head[0], head[1] | MOVED))
+            if decode_head(head := words[HEAD]):
+                system.store_word(words, HEAD, head_with(head, MOVED))
 
 
 def _publish(staged: str, location: str, replace: bool) -> None:
@@ -129,32 +126,39 @@ def _publish(staged: str, location: str, replace: bool) -> None:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
                 raise
         check_vacant(location, replace)
-        if replace:
-            with suppress(FileNotFoundError), _retiring(location):  # Deleted meanwhile: go round.
-                system.exchange(staged, location)
-                return
+        if replace and _retire(location, lambda: system.exchange(staged, location)):
+            return
 
 
-@contextmanager
-def _retiring(location: str) -> Iterator[None]:
-    """Hold the locks of an array and its gradients, and warn their handles."""
-    with ExitStack() as locks:
-        _lock_and_mark(location, locks)
+def _retire(location: str, move: Callable[[], None]) -> bool:
+    """Lock an array and its gradients, warn their handles, and `move` it away.
+
+    Return False if another process was first.
+    """
+    locks: list[system.Descriptor] = []
+    # Unlocks them all in one call of C code, which Ctrl-C cannot cut short. Closing would not do:
+    # a traceback keeps a descriptor open, and so may a child that another thread has just forked.
+    unlocking = map(system.flock, map(attrgetter("fd"), locks), repeat(system.UNLOCK))
+    try:
+        if not _lock_and_mark(location, locks):
+            return False
         for gradient in Path(location, GRADIENT_FOLDER).glob("[!.]*/"):
             _lock_and_mark(str(gradient), locks)
-        yield
+        move()
+        return True
+    finally:
+        list(unlocking)
 
 
-def _lock_and_mark(location: str, locks: ExitStack) -> None:
-    while True:
-        lock = open_lock(location)
-        locks.callback(lock.close)
+def _lock_and_mark(location: str, locks: list[system.Descriptor]) -> bool:
+    with suppress(FileNotFoundError):
+        locks.append(lock := open_lock(location))
         system.flock(lock.fd, system.EXCLUSIVE)
         # While this one waited, another process may have put a new array there.
-        if os.path.samestat(os.fstat(lock.fd), os.stat(location)):
+        if is_lock_on(lock, location):
             mark_moved(location)
-            return
-        lock.close()
+            return True
+    return False
 
 
 def _require_array(location: str) -> None:
@@ -174,9 +178,10 @@ def is_array(location: str) -> bool:
     return True
 
 
-def _is_empty(location: str) -> bool:
-    with os.scandir(location) as entries:
+def _is_empty_folder(location: str) -> bool:
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(location) as entries:
         return next(entries, None) is None
+    return False
 
 
 def _hidden_sibling(location: str) -> str:

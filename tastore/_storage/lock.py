@@ -19,6 +19,11 @@ def open_lock(folder: str) -> Descriptor:
     return lock
 
 
+def is_lock_on(lock: Descriptor, folder: str) -> bool:
+    """Tell whether `lock` belongs to the folder that is now at that path."""
+    return os.path.samestat(os.fstat(lock.fd), os.stat(folder))
+
+
 def _close_inherited_locks() -> None:
     # A flock belongs to the open file, which a child shares: it would lock nothing against its
     # parent, and keep the lock of a dead parent alive.

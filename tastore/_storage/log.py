@@ -60,6 +60,10 @@ def flags_of(head: int) -> int:
     return head >> 16 & 15
 
 
+def head_with(head: int, flags: int) -> int:
+    return encode_head(head >> 20, flags_of(head) | flags)
+
+
 def decode_head(head: int) -> tuple[int, int] | None:
     """Return the committed length and the flags, or None if the word fails its own check."""
     end, flags = head >> 20, flags_of(head)

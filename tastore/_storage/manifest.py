@@ -1,11 +1,10 @@
 """``attrs.arrow``: what an array was created with, and the user's attrs."""
 
 import dataclasses
-import functools
 import json
 import uuid
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
@@ -65,15 +64,16 @@ class Manifest:
     attrs: dict[str, Any] = field(default_factory=dict)
     uuid: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    @functools.cached_property
-    def seed(self) -> int:
-        """Goes into the checksums, so that another array's files do not pass for this one's."""
-        return int(self.uuid[:16], 16)
+    if TYPE_CHECKING:  # Derived, so not fields.
+        # Goes into the checksums, so that another array's files do not pass for this one's.
+        seed: int = field(init=False)
+        width: int = field(init=False)  # How many dimensions each row has room for.
 
-    @functools.cached_property
-    def width(self) -> int:
-        """How many dimensions each row has room for."""
-        return max(1, self.max_rank) if self.layout == "ragged" else 0
+    def __post_init__(self) -> None:
+        # Not cached properties: in Python 3.11 those take a lock, which a fork may inherit held.
+        width = max(1, self.max_rank) if self.layout == "ragged" else 0
+        object.__setattr__(self, "seed", int(self.uuid[:16], 16))
+        object.__setattr__(self, "width", width)
 
     def to_fields(self) -> dict[str, Any]:
         fields = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}

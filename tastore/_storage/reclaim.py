@@ -9,14 +9,14 @@ import numpy as np
 from tastore._model.dtypes import Array
 from tastore._model.rows import DAMAGED, Rows, runs
 from tastore._storage import system
-from tastore._storage.commit import local_folder, open_for_writing
+from tastore._storage.commit import check_present, local_folder, open_for_writing
 from tastore._storage.geometry import PAGE, Geometry
 from tastore._storage.log import INTENT, decode_intent
 from tastore._storage.snapshot import Snapshot
 from tastore._storage.system import Descriptor
 from tastore._storage.zarr_format import holds_bytes
 
-_SHARD_NAME = re.compile(r"c\.\d+(\.0)*")
+_SHARD_NAME = re.compile(r"c\.\d+(\.0)*(\.new)?")
 
 
 def punch_unused(file: Descriptor, geometry: Geometry, rows: Rows, changed: Array) -> None:
@@ -33,7 +33,9 @@ def punch_unused(file: Descriptor, geometry: Geometry, rows: Rows, changed: Arra
                 system.punch(file, offset, (stop - first) * geometry.nbytes)
     elif not (rows["state"] == DAMAGED).any():  # A damaged row's value could be anywhere.
         kept = np.sort(rows[rows["length"] > 0][["offset", "length"]], order="offset")
-        starts = np.append(geometry.data_start, kept["offset"] + kept["length"])
+        # Extents overlap once a shard has been cut short or lost, and then appended to.
+        ends = np.maximum.accumulate(kept["offset"] + kept["length"])
+        starts = np.append(geometry.data_start, ends)
         stops = np.append(kept["offset"] - geometry.prefix_bytes, system.file_size(file))
         starts, stops = -(-starts // PAGE) * PAGE, stops // PAGE * PAGE
         for at in np.flatnonzero(stops > starts).tolist():
@@ -46,6 +48,7 @@ def wipe_abandoned_values(snapshot: Snapshot) -> None:
     The intent stays set if the op also left new shards: other writers may have those open, so
     only a flush can remove them.
     """
+    check_present(snapshot)
     touched = decode_intent(snapshot.words[INTENT])
     geometry = snapshot.geometry
     unused = _unused_shards(snapshot)
@@ -54,15 +57,19 @@ def wipe_abandoned_values(snapshot: Snapshot) -> None:
         if system.file_size(file) > geometry.data_start:
             system.punch(file, geometry.data_start, system.file_size(file))
     first, last = touched.start // geometry.per_shard, touched.stop // geometry.per_shard
+    logged = snapshot.all_logged_rows()
+    logged = logged[logged["length"] > 0]
     for shard in snapshot.shards():
         if first <= shard <= last:
             indices = snapshot.shard_indices(shard)
-            rows, flushed = snapshot.rows(indices, lenient=True), snapshot.flushed_rows(indices)
-            # A power cut would bring the flushed rows back, so their values stay too.
+            # Superseded values stay too: a power cut would bring their rows back, and a reader
+            # that takes no lock may still be at them.
+            rows = snapshot.flushed_rows(indices)
+            later = logged[logged["index"] // geometry.per_shard == shard]
             if geometry.slotted:
-                rows = np.where(holds_bytes(geometry, flushed), flushed, rows)
+                rows[later["index"] % geometry.per_shard] = later
             else:
-                rows = np.concatenate((rows, flushed[flushed["offset"] != rows["offset"]]))
+                rows = np.concatenate((rows, later))
             changed = (indices >= touched.start) & (indices < touched.stop)
             with suppress(FileNotFoundError):
                 name = geometry.shard_name(shard)

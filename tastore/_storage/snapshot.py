@@ -93,11 +93,10 @@ class Snapshot:
             raise self._damage("has a head that fails its check")
         end, flags = decoded
         leaving = flags & (SEALED | MOVED)
-        if leaving or end > self.log_size:
-            if not self.is_current():
-                return False
-            if min(end, self.log_size) > len(self.log):
-                return False
+        if (leaving or end > self.log_size) and not self.is_current():
+            return False
+        if min(end, self.log_size) > len(self.log):
+            return False
         if self.from_other_boot and not flags & SEALED:
             if self._replayed_head is None:
                 self._replay(min(end, self.log_size), suspicious=True)
@@ -158,6 +157,15 @@ class Snapshot:
         size = self.row_struct.size
         at_every_byte = np.ndarray(len(self.log) - size + 1, f"V{size}", self.log, 0, (1,))
         return at_every_byte[positions].view(row_dtype(self.manifest.width))
+
+    def all_logged_rows(self) -> Rows:
+        """Return every row that the log has committed, those since superseded too."""
+        width, parts = self.manifest.width, []
+        position, chain = FIRST_RECORD, self.manifest.seed
+        while record := decode_record(self.log_bytes, position, self.tip[0], chain, width):
+            position, chain = record.end, record.checksum
+            parts.append(self._rows_of(record).tobytes())
+        return np.frombuffer(b"".join(parts), row_dtype(width))
 
     def flushed_rows(self, indices: Array) -> Rows:
         """Return rows as the index files have them, DAMAGED where those fail."""

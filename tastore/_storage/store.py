@@ -21,7 +21,7 @@ from tastore._storage import system
 from tastore._storage.commit import gone
 from tastore._storage.flush import flush
 from tastore._storage.folder import Folder, LocalFolder
-from tastore._storage.lock import open_lock
+from tastore._storage.lock import is_lock_on, open_lock
 from tastore._storage.log import HEAD, INTENT, LOG, MAGIC, MOVED, SEALED, flags_of
 from tastore._storage.manifest import MANIFEST, Manifest, read_manifest
 from tastore._storage.pools import DESCRIPTORS, Cache
@@ -45,18 +45,28 @@ def has_log(folder: Folder) -> bool:
     return start.tobytes() == MAGIC
 
 
+def occupant(location: str) -> tuple[int, int] | None:
+    """Identify what is at a path, so that a verdict on it can be tied to one thing."""
+    try:
+        status = os.lstat(location)
+    except _ABSENT:
+        return None
+    return status.st_ino, status.st_ctime_ns  # A new folder may get a removed one's number.
+
+
 def find_manifest(folder: Folder) -> Manifest:
     """Read the manifest, telling no array from a damaged one."""
-    try:
-        return read_manifest(folder)
-    except _ABSENT:
-        pass
-    if has_log(folder):
-        with suppress(*_ABSENT):  # The array may have been created just now.
+    is_local = isinstance(folder, LocalFolder)
+    while not is_local or (before := occupant(folder.location)):
+        with suppress(*_ABSENT):
             return read_manifest(folder)
-        if has_log(folder):
+        is_damaged = has_log(folder)
+        if is_local and occupant(folder.location) != before:
+            continue  # Another process is creating or deleting it.
+        if is_damaged:
             raise damage(folder.location, MANIFEST, "is missing")
-    if isinstance(folder, LocalFolder) and os.path.lexists(folder.location):
+        if not is_local:
+            break
         raise NotAnArrayError(
             f"{folder.location} is not a tastore array: it has no {MANIFEST}. "
             "To bring other data in, use `tastore import`."
@@ -102,6 +112,8 @@ class Store:
             except CorruptionError:
                 # Only a failure while no writer is at work is damage.
                 return self._locked(SHARED, self._catch_up, ())
+            except OSError as error:
+                raise storage_error(error, self.folder.location) from None
 
     def read(self, reading: Callable[[Snapshot], T]) -> T:
         """Return what `reading` makes of one consistent state. It may be run twice.
@@ -117,7 +129,8 @@ class Store:
             except CorruptionError:
                 pass
             except OSError as error:
-                raise storage_error(error, self.folder.location) from None
+                if self._undisturbed(snapshot, tip):
+                    raise storage_error(error, self.folder.location) from None
             except Exception:
                 if self._undisturbed(snapshot, tip):
                     raise
@@ -140,7 +153,10 @@ class Store:
         return self._locked(SHARED, attempt, ())
 
     def read_attrs(self) -> dict[str, Any]:
-        return self.read(lambda snapshot: find_manifest(snapshot.folder).attrs)
+        manifest = self.read(lambda snapshot: find_manifest(snapshot.folder))
+        if manifest.uuid != self.manifest.uuid:  # The folder was removed by hand, and made anew.
+            raise gone(self.folder.location)
+        return manifest.attrs
 
     def change(self, op: Callable[..., T], *args: Any) -> T:
         """Run ``op(snapshot, *args)``, which may commit, under the exclusive lock."""
@@ -232,7 +248,14 @@ class Store:
 
     def _new_snapshot(self) -> Snapshot:
         try:
-            return Snapshot(self.folder.reopened(), self.manifest)
+            snapshot = Snapshot(self.folder.reopened(), self.manifest)
+            # A copy put in the array's place has its UUID, but not the folder that this locks.
+            lock = self._locks.get(None)
+            if lock is not None and lock.fd >= 0 and not is_lock_on(lock, self.folder.location):
+                raise gone(self.folder.location)
+            return snapshot
+        except ArrayNotFoundError:
+            raise
         except CorruptionError as error:
             failure = error
         except _ABSENT:

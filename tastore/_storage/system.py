@@ -49,10 +49,9 @@ def _checked(result: int) -> int:
 class Descriptor:
     """An open file. It closes with its last reference, so never under a thread that uses it."""
 
-    __slots__ = ("__weakref__", "fd", "path")
+    fd = -1  # Until it is open: Ctrl-C may come before the first line of __init__.
 
     def __init__(self, path: str, flags: int = os.O_RDONLY) -> None:
-        self.fd = -1
         self.path = path
         self.fd = os.open(path, flags, 0o666)
 
@@ -150,8 +149,9 @@ def remove_folder(path: str) -> None:
 class _Map:
     """Python's own mmap holds a descriptor for each map, and cannot leave room past the end."""
 
+    _extent: tuple[int, int] | None = None
+
     def __init__(self, file: Descriptor, length: int, writable: bool) -> None:
-        self._extent: tuple[int, int] | None = None
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         address = _checked(_libc.mmap(None, length, protection, mmap.MAP_SHARED, file.fd, 0))
         self._extent = address, length

@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the long form of the fault tests")
+    parser.addoption("--no-skips", action="store_true", help="fail a test that lacks its extra")
 
 
 @pytest.fixture
@@ -42,3 +43,19 @@ def temporary_arrays_stay_in_the_test_folder(tmp_path_factory):
         patch.setitem(os.environ, "TMPDIR", str(tmp_path_factory.mktemp("scratch")))
         patch.setattr("tempfile.tempdir", None)
         yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return failed_if_skipped((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return failed_if_skipped((yield), item.config)
+
+
+def failed_if_skipped(report, config):
+    if report.skipped and config.getoption("--no-skips"):
+        report.outcome = "failed"
+    return report

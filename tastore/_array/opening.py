@@ -1,7 +1,9 @@
 """Making and opening handles."""
 
+import dataclasses
 import os
 from typing import Any
+from uuid import uuid4
 
 from tastore._array.attrs import as_attrs
 from tastore._array.handle import Handle
@@ -111,7 +113,9 @@ def create_stored(location: str, manifest: Manifest, if_exists: str) -> Handle:
         try:
             store = open_store(LocalFolder(location, writable=True))
         except ArrayNotFoundError:
-            continue  # Another process has just deleted it.
+            # Another process has just deleted it. Its stale handles must not take the next for it.
+            manifest = dataclasses.replace(manifest, uuid=uuid4().hex)
+            continue
         _check_resumable(location, store.manifest, manifest)
         return Handle(store, writable=True)
 

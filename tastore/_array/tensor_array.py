@@ -12,7 +12,7 @@ from tastore._array.handle import Handle
 from tastore._array.values import as_values
 from tastore._model.casting import convert
 from tastore._model.dtypes import Array, DType, dtype_name
-from tastore._model.errors import InvalidArgumentError, TensorArrayError, damage
+from tastore._model.errors import CorruptionError, InvalidArgumentError, TensorArrayError
 from tastore._model.rows import Indices, elements_of
 from tastore._model.shapes import PartialShape, Shape, as_partial_shape
 from tastore._rules.arguments import as_indices, as_int, as_ints, as_text
@@ -265,8 +265,10 @@ class TensorArray:
         for source in [] if damaged or self._handle.manifest.temporary else self.grad_sources():
             gradient = self.grad(source)
             if indices := gradient.verify(progress=progress):
-                gradient[indices[0]]  # Raises the error that names the file.
-                raise damage(str(gradient.path), "index", "fails its checks", indices[0])
+                raise CorruptionError(
+                    f"The gradient for source {source!r}, at {gradient.path}, has {len(indices)} "
+                    f"damaged elements, from index {indices[0]}. drop_grad removes it."
+                )
         return damaged
 
     def grad_sources(self) -> list[str]:

@@ -87,12 +87,12 @@ class Reader:
         return row[DIMS : DIMS + row[NDIM]] if self._geometry.ragged else self._geometry.shape
 
     def read(self, row: Row) -> Array:
-        """Return a fresh copy of one written element."""
+        """Return a fresh copy of one element, or zeros if it has only a shape."""
         geometry = self._geometry
         shape = row[DIMS : DIMS + row[NDIM]] if geometry.ragged else geometry.shape
         window = self._windows.get(row[INDEX] // geometry.per_shard)
-        offset = row[OFFSET]
-        if window is not None and geometry.raw and 0 <= offset <= len(window) - row[LENGTH]:
+        offset, end = row[OFFSET], row[OFFSET] + row[LENGTH]
+        if window is not None and geometry.raw and 0 < offset < end <= len(window):
             value = np.ndarray(shape, self._dtype, window, offset).copy()
             if xxh3_64_intdigest(value) == row[CHECKSUM]:  # type: ignore[arg-type]
                 return value

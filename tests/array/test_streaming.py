@@ -13,7 +13,8 @@ GROWTH = """
     from pathlib import Path
 
     def resident(field):
-        return int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) // 1024
+        status = Path("/proc/self/status").read_text()
+        return int(re.search(field + r":\\s+(\\d+)", status)[1]) // 1024
 
     def measured(name, work):
         Path("/proc/self/clear_refs").write_text("5")

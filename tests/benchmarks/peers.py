@@ -111,7 +111,9 @@ class Bare(Store):
 
     def stack(self):
         out = aligned(self.array.shape)
-        out[...] = self.array
+        step = max(1, 2**20 // out.strides[0])  # One huge memcpy is slower.
+        for start in range(0, len(out), step):
+            out[start : start + step] = self.array[start : start + step]
         return out
 
 

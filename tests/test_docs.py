@@ -1,0 +1,62 @@
+"""The code in the README and the docs runs, and their links lead somewhere."""
+
+import doctest
+import re
+
+import pytest
+
+import tastore
+from tests.support import ROOT, assert_same, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXTRAS = ("torch", "tensorflow", "dask", "distributed", "obstore", "polars")
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+def test_the_code_on_a_page_runs(page, tmp_path):
+    code = "\n".join(blocks(page))
+    for extra in EXTRAS:
+        if re.search(rf"^(import|from) (tastore\.)?{extra}\b", code, re.M):
+            pytest.importorskip(extra)
+    assert run_python(code + "\nprint('ran')", cwd=tmp_path).endswith("ran\n")
+
+
+def test_the_readme_shows_what_its_code_prints(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (text,) = blocks(ROOT / "README.md", "pycon")
+    example = doctest.DocTestParser().get_doctest(text, {}, "README", None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert (failed, attempted > 0) == (0, True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(
+        r"\]\((?!https?:|#)([^)#\s]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    )
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("compression", [None, "zstd", "blosc"])
+@pytest.mark.parametrize("element_shape", [[2], None])
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        ("float8_e5m2", [1, 2]),
+        ("datetime64[D]", ["2020-01-01"] * 2),
+        ("str", ["é", ""]),
+        ("bytes", [b"\0", b"b"]),
+    ],
+)
+def test_the_format_pages_recipe_reads_any_array(path, dtype, value, element_shape, compression):
+    recipe = blocks(ROOT / "docs" / "format.md")[0]
+    assert "tastore" not in recipe
+    exec(recipe, names := {})
+    with tastore.create(path, dtype, element_shape=element_shape, compression=compression) as ta:
+        expected = ta.write(20_000, value)[20_000]
+    assert_same(names["read_element"](path, 20_000).astype(expected.dtype), expected)
+    assert names["read_element"](path, 0) is names["read_element"](path, 19_999) is None

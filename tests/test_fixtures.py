@@ -1,0 +1,69 @@
+"""Stores written by each released format version still open, whole. Never regenerate them."""
+
+import shutil
+
+import ml_dtypes
+import numpy as np
+import pytest
+import zarr
+
+import tastore
+from tests.support import ROOT, assert_all_same, assert_same, file_bytes
+
+VERSION_1 = ROOT / "tests" / "fixtures" / "version-1"
+STR = np.dtypes.StringDType()
+
+
+def block(start, *shape, dtype=np.float32):
+    return np.arange(start, start + np.prod(shape, dtype=int)).reshape(shape).astype(dtype)
+
+
+# Each store's elements: a value, or the name of a state.
+CONTENTS = {
+    "stacked": [block(0, 2, 3), "unwritten", block(6, 2, 3), "cleared"],
+    "stacked-large": [block(n, 3000, dtype=np.int64) for n in (0, 1)],
+    "stacked-zstd": [block(n, 4, dtype=ml_dtypes.bfloat16) for n in (0, 4, 8)],
+    "ragged": [block(0, 3), block(3), block(0, 0, 2), "cleared", block(4, 2, 1, 2)],
+    "ragged-blosc": [block(0, 50, dtype=np.int16), "unwritten", block(7, 2, dtype=np.int16)],
+    "stacked-text": [np.array(word, STR) for word in ("żółw", "", "two\nlines")],
+    "ragged-bytes": [np.array([b"\0", b"\xff\xfe"], object), np.array([[b""]], object)],
+    "with-gradient": [block(0, 1, 2), block(2, 2, 2), "unwritten"],
+    "unflushed": [block(100, 2), "cleared", block(4, 2), block(6, 2), block(8, 2)],
+}
+GRADIENT = [np.zeros((1, 2), np.float32), 2 * block(1, 2, 2), "unwritten"]
+
+
+def assert_holds(ta, contents):
+    assert (len(ta), ta.verify()) == (len(contents), [])
+    states = ta.index()["state"].to_pylist()
+    for index, expected in enumerate(contents):
+        if isinstance(expected, str):
+            assert states[index] == expected
+        else:
+            assert_same(ta[index], expected)
+
+
+@pytest.fixture(params=["the boot that wrote it", "a later boot"])
+def boot(request, monkeypatch):
+    monkeypatch.setattr("tastore._storage.system.boot_id", lambda: request.param)
+
+
+@pytest.mark.parametrize("name", CONTENTS)
+def test_version_1_opens_unchanged_and_takes_more(tmp_path, boot, name):
+    path = shutil.copytree(VERSION_1 / name, tmp_path / name)
+    contents, ta = CONTENTS[name], tastore.open(path)
+    assert_holds(ta, contents)
+    assert (ta.tensor_array_name, ta.attrs) == (name, {"made": 1, "later": ["é"]})
+    if name == "with-gradient":
+        assert (ta.grad_sources(), ta.dynamic_size) == (["outer/gradients"], False)
+        assert_holds(ta.grad("outer/gradients"), GRADIENT)
+    assert file_bytes(path) == file_bytes(VERSION_1 / name)
+
+    with tastore.open(path, "r+") as ta:
+        ta.replace(1, contents[0])
+    assert_holds(tastore.open(path), [contents[0], contents[0], *contents[2:]])
+
+
+def test_stock_zarr_reads_version_1():
+    stored = zarr.open_array(VERSION_1 / "stacked", mode="r")
+    assert_all_same(stored[:][[0, 2]], CONTENTS["stacked"][::2])

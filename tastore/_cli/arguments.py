@@ -1,0 +1,78 @@
+"""The commands' arguments and help."""
+
+import argparse
+import importlib.metadata
+from collections.abc import Callable
+from typing import NoReturn
+
+from tastore._cli import commands
+from tastore._cli.terminal import complain
+from tastore._storage.codec import COMPRESSIONS
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        complain(f"{message}. See {self.prog} --help.")
+        self.exit(commands.FAILED)
+
+
+def new_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="tastore",
+        description="Look at, check, import, export and copy tastore arrays.",
+        epilog="The exit status is 0 on success, 1 for a damaged array and 2 for other errors.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"tastore {importlib.metadata.version('tastore')}"
+    )
+    choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(
+        name: str, run: Callable[[argparse.Namespace], int], summary: str, **positionals: str
+    ) -> argparse.ArgumentParser:
+        command = choices.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=run)
+        for key, meaning in positionals.items():
+            command.add_argument(key, metavar=key.upper(), help=meaning)
+        return command
+
+    array, new = "the array: a folder or a URL", "the new array: a folder or a URL"
+    info = add("info", commands.info, "Describe an array, without reading values.", path=array)
+    info.add_argument("--json", action="store_true", help="print one JSON object")
+    show = add("show", commands.show, "Print one element.", path=array)
+    show.add_argument("index", metavar="INDEX", type=int, help="a negative one counts from the end")
+    add("verify", commands.verify, "Check every checksum, and list what is damaged.", path=array)
+
+    import_ = add(
+        "import",
+        commands.import_,
+        "Make an array from files.",
+        source=".npy, .npz, Zarr, Parquet, Arrow IPC, or a folder of .npy, Parquet or Arrow files",
+        path=new,
+    )
+    import_.add_argument("--column", help="the column, or the array in an .npz or a Zarr group")
+    export = add(
+        "export",
+        commands.export,
+        "Write an array in another format.",
+        path=array,
+        target="a name that ends in .npy, .npz, .zarr, .parquet or .arrow, or a folder",
+    )
+    copy = add("copy", commands.copy, "Copy, recompress or upload.", source=array, path=new)
+    copy.add_argument(
+        "--skip-damaged", action="store_true", help="leave damaged elements unwritten"
+    )
+    for command, default in ((import_, "none"), (copy, "the source's")):
+        command.add_argument(
+            "--compression",
+            type=str.lower,
+            choices=[name or "none" for name in COMPRESSIONS],
+            help=f"default: {default}",
+        )
+        command.add_argument("--dtype", help="store the values as this type; floats are rounded")
+    for command in (import_, export, copy):
+        command.add_argument(
+            "--force", action="store_true", help="replace a target of the same kind"
+        )
+    return parser

@@ -1,0 +1,96 @@
+"""What each command does. It returns the exit status."""
+
+import json
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+
+import tastore
+from tastore._cli.terminal import describe, say, shows_progress
+from tastore._exchange.facts import disk_bytes, gather_facts, labelled
+from tastore._model.dtypes import dtype_name, is_small_float
+from tastore._model.errors import CorruptionError
+
+SUCCEEDED, DAMAGED, FAILED = range(3)
+
+
+def info(arguments: Namespace) -> int:
+    with tastore.open(arguments.path) as ta:
+        facts = gather_facts(ta._handle) | {"disk_bytes": disk_bytes(ta._handle)}
+    if arguments.json:
+        print(json.dumps(facts, indent=2))
+    else:
+        for label, text in labelled(facts):
+            say(f"{label:15}{text}")
+    return SUCCEEDED
+
+
+def show(arguments: Namespace) -> int:
+    with tastore.open(arguments.path) as ta:
+        value, index = ta[arguments.index], arguments.index % max(1, len(ta))
+        say(f"element {index}: {dtype_name(ta.dtype)}, shape {value.shape}")
+    if is_small_float(value.dtype):
+        value = value.astype(np.float32)
+    # Every digit, since NumPy's default of eight would hide differences.
+    for line in np.array2string(value, floatmode="unique").split("\n"):
+        say(line)
+    return SUCCEEDED
+
+
+def verify(arguments: Namespace) -> int:
+    try:
+        with tastore.open(arguments.path) as ta:
+            damaged, size = ta.verify(progress=shows_progress()), len(ta)
+    except CorruptionError as error:
+        say(describe(error))
+        return DAMAGED
+    if not damaged:
+        say(f"{ta.path} is intact: {_elements(size)}.")
+        return SUCCEEDED
+    for index in damaged:
+        say(f"element {index} is damaged")
+    say(
+        f"{ta.path} is damaged: {len(damaged):,} of {_elements(size)}. Restore it from a backup, "
+        "or rescue the rest with tastore copy --skip-damaged."
+    )
+    return DAMAGED
+
+
+def import_(arguments: Namespace) -> int:
+    from tastore._exchange.files import import_file  # Zarr and Parquet are slow to import.
+
+    options = _options(arguments)
+    with import_file(arguments.source, arguments.path, arguments.column, **options) as ta:
+        say(f"Imported {_elements(len(ta))} to {ta.path} ({dtype_name(ta.dtype)}, {ta.layout}).")
+    return SUCCEEDED
+
+
+def export(arguments: Namespace) -> int:
+    from tastore._exchange.files import export_file
+
+    with tastore.open(arguments.path) as ta:
+        count = export_file(ta, arguments.target, arguments.force, shows_progress())
+    say(f"Exported {_elements(count)} to {arguments.target}.")
+    return SUCCEEDED
+
+
+def copy(arguments: Namespace) -> int:
+    options = _options(arguments) | {"skip_damaged": arguments.skip_damaged}
+    with tastore.copy(arguments.source, arguments.path, **options) as ta:
+        say(f"Copied {_elements(len(ta))} to {ta.path}.")
+    return SUCCEEDED
+
+
+def _options(arguments: Namespace) -> dict[str, Any]:
+    options: dict[str, Any] = {"if_exists": "replace" if arguments.force else "raise"}
+    options["progress"] = shows_progress()
+    if arguments.compression is not None:
+        options["compression"] = None if arguments.compression == "none" else arguments.compression
+    if arguments.dtype is not None:
+        options["dtype"] = arguments.dtype
+    return options
+
+
+def _elements(count: int) -> str:
+    return "1 element" if count == 1 else f"{count:,} elements"

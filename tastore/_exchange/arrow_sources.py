@@ -1,0 +1,203 @@
+"""Where Arrow columns come from: objects in memory, streams, and Parquet and IPC files."""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tastore._array.handle import Handle
+from tastore._array.tensor_array import TensorArray
+from tastore._exchange.arrow_column import Column, bounded_slices, is_importable, is_nested
+from tastore._exchange.arrow_values import COLUMN, VARIABLE_SHAPE_TENSOR
+from tastore._exchange.importing import Incoming, Piece, choose, reading
+from tastore._model.errors import DTypeError, InvalidArgumentError
+from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS
+from tastore._storage import system
+
+PARQUET_MAGIC, IPC_FILE_MAGIC, IPC_STREAM_MAGIC = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_PARQUET_BUFFER_BYTES = 2**20
+_PARQUET_BYTES_PER_VALUE = 12  # The widest value, and its two levels.
+_HUGGING_FACE_ROWS = 256
+_IN_MEMORY = "the Arrow data"
+
+
+class Table(NamedTuple):
+    where: str
+    kind: str
+    schema: pa.Schema
+    row_count: int | None
+    chunks: Callable[[str], Iterator[pa.Array]]  # Streams the column of that name.
+
+
+def incoming_tables(tables: Sequence[Table], column: Any, dtype: Any) -> Incoming:
+    """Read one column of these tables, one table after the other."""
+    first = tables[0]
+    field = _choose_field(first, column)
+    for table in tables[1:]:
+        if (other := _choose_field(table, field.name)).type != field.type:
+            raise DTypeError(
+                f"Cannot import {table.where} with {first.where}: its column {field.name!r} is "
+                f"{other.type}, not {field.type}. Import them separately."
+            )
+
+    def decoder(table: Table) -> Column:
+        with reading(table.where, table.kind):
+            return Column(field, table.where, dtype)
+
+    def pieces(target: Handle) -> Iterator[Piece]:
+        for table in tables:
+            start, rows = 0, decoder(table)
+            for chunk in table.chunks(field.name):
+                for part in bounded_slices(chunk):
+                    yield rows.piece(part, start, target.manifest.element_shape)
+                    start += len(part)
+
+    counts = [table.row_count for table in tables]
+    total = None if None in counts else sum(filter(None, counts))
+    return Incoming(decoder(first).options, total, pieces)
+
+
+def _choose_field(table: Table, column: Any) -> pa.Field:
+    """Without a name, the only column of tensors or lists wins over ids and labels beside it."""
+    fields = [field for field in table.schema if is_importable(field.type)] or table.schema
+    likely = [field for field in fields if is_nested(field.type)] or fields
+    name = choose(table.where, "column", column, table.schema.names, [f.name for f in likely])
+    if table.schema.names.count(name) > 1:
+        raise InvalidArgumentError(
+            f"Cannot import {table.where}: several columns are named {name!r}. Rename them."
+        )
+    return table.schema.field(name)
+
+
+def table_of(data: Any) -> Table:
+    """Understand whatever holds or streams Arrow data."""
+    data = _without_polars_tensor_types(data)
+    if isinstance(data, TensorArray):
+        return _table_of_batches(data.to_arrow(), len(data))
+    if isinstance(data, pa.RecordBatchReader):
+        return _table_of_batches(data, None)
+    if isinstance(data, pa.Array | pa.ChunkedArray):
+        data = pa.table({COLUMN: data})
+    if isinstance(data, pa.RecordBatch):
+        data = pa.Table.from_batches([data])
+    if isinstance(data, pa.Table):
+        return _table_of_batches(data.to_reader(), data.num_rows)
+    if isinstance(data, pq.ParquetFile):
+        return _table_of_parquet(_IN_MEMORY, lambda: data)
+    if hasattr(data, "__arrow_c_stream__"):
+        try:
+            return table_of(pa.RecordBatchReader.from_stream(data))
+        except pa.ArrowInvalid:  # It is one column, such as a Series, and not a table.
+            with reading(_IN_MEMORY, "a stream"):
+                return table_of(pa.chunked_array(data))
+    if hasattr(data, "__arrow_c_array__"):
+        array = pa.array(data)
+        is_batch = pa.types.is_struct(array.type) and not is_nested(array.type)
+        return table_of(pa.RecordBatch.from_struct_array(array) if is_batch else array)
+    if hasattr(data, "with_format"):  # A Hugging Face dataset; its own table ignores a shuffle.
+        data = data.with_format("arrow").iter(_HUGGING_FACE_ROWS)
+    if hasattr(data, "to_batches"):  # A dataset or a scanner.
+        schema = getattr(data, "projected_schema", None) or data.schema
+        return table_of(pa.RecordBatchReader.from_batches(schema, data.to_batches()))
+    parts = iter(data if isinstance(data, Iterable) else ())
+    first = next(parts, None)
+    if not isinstance(first, pa.Table | pa.RecordBatch):
+        raise DTypeError(
+            f"Cannot import a {type(data).__name__} as Arrow data. Pass a table, a column, at "
+            "least one record batch, an object with __arrow_c_stream__, or the path of a Parquet "
+            "or Arrow file."
+        )
+    whole = itertools.chain([first], parts)
+    batches = (batch for part in whole for batch in pa.table(part).to_batches())
+    return table_of(pa.RecordBatchReader.from_batches(first.schema, batches))
+
+
+def _without_polars_tensor_types(data: Any) -> Any:
+    """Polars widens the lists in variable_shape_tensor, and pyarrow then refuses the type."""
+    polars = sys.modules.get("polars")
+    if polars is None or not isinstance(data, polars.DataFrame | polars.Series):
+        return data
+    frame = polars.DataFrame(data)
+    return frame.with_columns(
+        frame[name].ext.storage()
+        for name, type_ in frame.schema.items()
+        if hasattr(type_, "ext_name")
+        and type_.ext_name() == VARIABLE_SHAPE_TENSOR
+        and "permutation" not in (type_.ext_metadata() or "")
+    )
+
+
+def _table_of_batches(reader: pa.RecordBatchReader, count: int | None) -> Table:
+    def chunks(name: str) -> Iterator[pa.Array]:
+        return (batch.column(name) for batch in reader)
+
+    return Table(_IN_MEMORY, "a table", reader.schema, count, chunks)
+
+
+def table_of_file(file: str) -> Table:
+    """Open a Parquet file, an IPC file or an IPC stream, whatever it is named."""
+    with reading(file, "Parquet or Arrow"), open(file, "rb") as stream:
+        magic = stream.read(len(IPC_FILE_MAGIC))
+    if magic.startswith((IPC_FILE_MAGIC, IPC_STREAM_MAGIC)):
+        return _table_of_ipc(file, is_stream=magic != IPC_FILE_MAGIC)
+
+    # By default a row group's whole column is read at once, and then kept.
+    def opened() -> pq.ParquetFile:
+        return pq.ParquetFile(
+            pa.OSFile(file),
+            pre_buffer=False,
+            buffer_size=_PARQUET_BUFFER_BYTES,
+            page_checksum_verification=True,
+        )
+
+    return _table_of_parquet(file, opened)
+
+
+def _table_of_parquet(where: str, opened: Callable[[], pq.ParquetFile]) -> Table:
+    def chunks(name: str) -> Iterator[pa.Array]:
+        with reading(where, "Parquet"):
+            file = opened()
+            for group in range(file.num_row_groups):
+                step = _rows_per_batch(file.metadata.row_group(group), name)
+                for batch in file.iter_batches(step, [group], [name], use_threads=False):
+                    yield batch.column(name)
+
+    with reading(where, "Parquet"):
+        file = opened()
+        return Table(where, "Parquet", file.schema_arrow, file.metadata.num_rows, chunks)
+
+
+def _rows_per_batch(group: pq.RowGroupMetaData, name: str) -> int:
+    parts = (group.column(at) for at in range(group.num_columns))
+    nbytes = sum(
+        max(part.total_uncompressed_size, _PARQUET_BYTES_PER_VALUE * part.num_values)
+        for part in parts
+        if f"{part.path_in_schema}.".startswith(f"{name}.")
+    )
+    return int(np.clip(BLOCK_BYTES * group.num_rows // max(1, nbytes), 1, BLOCK_ROWS))
+
+
+def _table_of_ipc(file: str, is_stream: bool) -> Table:
+    # Mapped, since one batch may be the whole file. Asking for one field would copy that.
+    def opened(data: Any) -> Any:
+        return (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(pa.py_buffer(data))
+
+    def chunks(name: str) -> Iterator[pa.Array]:
+        with reading(file, "Arrow IPC"):
+            data = np.memmap(file, mode="r")
+            reader = opened(data)
+            if not is_stream:
+                reader = map(reader.get_batch, range(reader.num_record_batches))
+            for batch in reader:
+                column = batch.column(name)
+                column.validate(full=True)  # Arrow trusts offsets, and a bad one would crash it.
+                for chunk in bounded_slices(column):
+                    system.drop_pages(data)
+                    yield chunk
+
+    with reading(file, "Arrow IPC"):
+        return Table(file, "Arrow IPC", opened(np.memmap(file, mode="r")).schema, None, chunks)

@@ -1,0 +1,150 @@
+"""Plain Zarr arrays, version 2 or 3, in and out."""
+
+import json
+import math
+import re
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import zarr
+import zarr.storage
+
+from tastore._array.attrs import as_attrs
+from tastore._array.handle import Handle
+from tastore._array.streaming import read_block
+from tastore._exchange.exporting import common_shape
+from tastore._exchange.importing import Incoming, Piece, choose, pickled, reading
+from tastore._model.dtypes import (
+    BYTES,
+    SMALL_FLOATS,
+    DType,
+    as_dtype,
+    dtype_name,
+    is_small_float,
+    is_text,
+)
+from tastore._model.errors import DTypeError, ShapeError
+from tastore._model.extras import Advance
+from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS
+from tastore._storage.lifecycle import is_array
+from tastore._storage.zarr_format import ZARR_JSON
+
+_OWN_ATTRIBUTE = "tastore"
+_PICKLE_CODEC = re.compile(r"""["'](numcodecs\.)?pickle["']""")
+_MAX_READ_BYTES = 64 * 2**20
+_TEXT_ITEM_BYTES = 1024  # A guess: the length of Zarr's text is known only once it is read.
+
+
+def is_plain_array(folder: Path) -> bool:
+    """Tell a Zarr array from a group, which may hold anything, and from a tastore array."""
+    if not folder.is_dir() or is_array(str(folder)):
+        return False
+    try:
+        return bool(json.loads((folder / ZARR_JSON).read_bytes())["node_type"] == "array")
+    except (OSError, ValueError, LookupError, TypeError):
+        return (folder / ".zarray").is_file()
+
+
+def incoming_zarr(location: str, column: Any) -> Incoming:
+    """Make an element of each item along the first axis. In a group, `column` names the array."""
+    with reading(location, "Zarr"):
+        array = _open_array(location, column)
+        dtype, attrs = _dtype(array), array.attrs.asdict()
+    if not array.shape:
+        raise ShapeError(
+            f"Cannot import {location}: it is a scalar, but elements come from its first axis."
+        )
+    own = attrs.pop(_OWN_ATTRIBUTE, None)
+    small = SMALL_FLOATS.get(str(own.get("dtype"))) if isinstance(own, dict) else None
+    if small is not None and dtype != f"u{small.itemsize}":
+        small = None
+    length, tail = array.shape[0], array.shape[1:]
+    row_bytes = _row_bytes(tail, dtype)
+    # Whole chunks, so that each is decoded once, unless a row of them is too large to hold.
+    height = array.chunks[0]
+    step = height * max(1, min(BLOCK_BYTES // row_bytes, BLOCK_ROWS) // max(1, height))
+    step = max(1, min(step, _MAX_READ_BYTES // row_bytes))
+
+    def pieces(target: Handle) -> Iterator[Piece]:
+        with reading(location, "Zarr"):
+            for start in range(0, length, step):
+                block = np.asarray(array[start : start + step])
+                yield Piece(len(block), block if small is None else block.view(small))
+
+    options = {"dtype": dtype if small is None else small, "element_shape": tail}
+    return Incoming(options | {"attrs": _storable(attrs, location)}, length, pieces)
+
+
+def _open_array(location: str, column: Any) -> "zarr.Array[Any]":
+    is_zipped = Path(location).is_file()
+    kind = zarr.storage.ZipStore if is_zipped else zarr.storage.LocalStore
+    store = kind(location, read_only=True)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # About stray files and unsettled specs.
+            node = zarr.open(store, mode="r")
+            if isinstance(node, zarr.Group):
+                names = [] if column is None else [column] * (column in node)
+                names = names or sorted(
+                    name for name, child in node.members(None) if isinstance(child, zarr.Array)
+                )
+                node = node[choose(location, "array", column, names, names)]
+                if isinstance(node, zarr.Group):
+                    raise DTypeError(f"Cannot import {column!r} of {location}: it is a group.")
+            elif column is not None:
+                choose(location, "column", column, [], [])
+            description = node.metadata.to_dict() | {"attributes": None, "dimension_names": None}
+    except ValueError as error:
+        if type(error) is ValueError and _PICKLE_CODEC.search(str(error)):
+            raise pickled(location) from None
+        raise
+    # Opening has decoded nothing yet, but reading would run whatever codec is named.
+    if _PICKLE_CODEC.search(repr(description)) or "Pickle(" in repr(description):
+        raise pickled(location)
+    return node
+
+
+def _dtype(array: "zarr.Array[Any]") -> DType:
+    return BYTES if array.dtype == object else as_dtype(array.dtype)
+
+
+def _row_bytes(shape: tuple[int, ...], dtype: DType) -> int:
+    return max(1, math.prod(shape) * (_TEXT_ITEM_BYTES if is_text(dtype) else dtype.itemsize))
+
+
+def _storable(attrs: dict[str, Any], location: str) -> dict[str, Any]:
+    """Python writes NaN into Zarr's JSON, and that is no reason to refuse the values."""
+    kept: dict[str, Any] = {}
+    for key, value in attrs.items():
+        try:
+            kept |= as_attrs({key: value}, location)
+        except DTypeError:
+            message = f"The attribute {key!r} of {location} is not valid JSON, and was left out."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return kept
+
+
+def export_zarr(handle: Handle, size: int, target: Path, advance: Advance) -> None:
+    shape, dtype = common_shape(handle, size), handle.manifest.dtype
+    attrs = handle.store.read_attrs()
+    stored = np.dtype(f"u{dtype.itemsize}") if is_small_float(dtype) else dtype
+    if stored != dtype:
+        attrs[_OWN_ATTRIBUTE] = {"dtype": dtype_name(dtype)}
+    step = max(1, min(size, BLOCK_BYTES // _row_bytes(shape, dtype), 4 * BLOCK_ROWS))
+    with warnings.catch_warnings(action="ignore"):  # That the spec for bytes is not settled.
+        array = zarr.create_array(
+            target,
+            shape=(size, *shape),
+            chunks=(step, *(max(1, dim) for dim in shape)),
+            dtype="variable_length_bytes" if dtype.kind == "O" else stored,
+            attributes=attrs,
+            # Or a chunk of -0.0 could be left out as equal to the fill value.
+            config={"write_empty_chunks": True},
+        )
+    for start in range(0, size, step):
+        block = np.asarray(read_block(handle, range(start, min(size, start + step))))
+        if block.size:
+            array[start : start + len(block)] = block.view(stored) if stored != dtype else block
+        advance(len(block))

@@ -5,12 +5,17 @@ Walk a program backwards and call the rule of each op. The rules of the ops that
 values return the gradient of the value. Give each backward pass a `source` of its own.
 """
 
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from tastore._array.tensor_array import TensorArray
+from tastore._array.values import Source
 from tastore._model.dtypes import Array
 from tastore._model.errors import InvalidArgumentError
-from tastore._rules.arguments import as_text
+from tastore._rules.arguments import as_indices, as_ints, as_text
+from tastore._rules.put import check_lengths
 
 __all__ = [
     "concat_grad",
@@ -43,9 +48,13 @@ def gather_grad(ta: TensorArray, indices: Any, upstream: Any, source: str = "gra
 def scatter_grad(ta: TensorArray, indices: Any, source: str = "gradients") -> Array:
     """ta[indices[k]] = value[k], so row k of the value's gradient is grad[indices[k]].
 
-    For no indices the shape of a row comes from `element_shape`, which then has to be full.
+    For no indices the result is empty, with 0 for whatever `element_shape` leaves unknown.
     """
-    return ta.grad(source).gather(indices)
+    gradient = ta.grad(source)
+    chosen = as_indices(indices, ta._handle.where)
+    if len(chosen):
+        return gradient.gather(chosen)
+    return np.zeros([0, *(dim or 0 for dim in gradient.element_shape or ())], gradient.dtype)
 
 
 def concat_grad(ta: TensorArray, lengths: Any, upstream: Any, source: str = "gradients") -> None:
@@ -53,8 +62,16 @@ def concat_grad(ta: TensorArray, lengths: Any, upstream: Any, source: str = "gra
 
     `lengths` are those of the elements at the time of the concat. Later ones gain nothing.
     """
-    gradient = ta.grad(source)
-    gradient.split(upstream, lengths)
+    gradient, where = ta.grad(source), ta._handle.where
+    lengths = as_ints(lengths, "lengths", where)
+    if len(lengths) >= len(gradient):
+        gradient.split(upstream, lengths)
+        return
+    # The array has grown since, and a split needs a piece for every element.
+    rows = Source(upstream, gradient.dtype, where)
+    check_lengths(where, lengths, rows.length)
+    pieces = [rows.rows(start, stop) for start, stop in pairwise([0, *lengths.cumsum()])]
+    gradient.scatter(range(len(lengths)), pieces)
 
 
 def split_grad(ta: TensorArray, source: str = "gradients") -> Array:

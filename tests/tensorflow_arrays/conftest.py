@@ -1,0 +1,28 @@
+import pytest
+
+
+@pytest.fixture(params=["eager", "tape outside", "tape inside"])
+def differentiate(request):
+    """Return the result of `program(ta, *inputs)` and its gradients, in each way to get them."""
+    tf = pytest.importorskip("tensorflow")
+
+    def with_tape(program):
+        def run(ta, *inputs):
+            with tf.GradientTape() as tape:
+                tape.watch(inputs)
+                loss = program(ta, *inputs)
+            gradients = tape.gradient(loss, inputs, unconnected_gradients="zero")
+            return loss, *map(tf.convert_to_tensor, gradients)
+
+        return run
+
+    def differentiate(program, ta, *inputs, autograph=False):
+        trace = tf.function(autograph=autograph)
+        run = {
+            "eager": with_tape(program),
+            "tape outside": with_tape(trace(program)),
+            "tape inside": trace(with_tape(program)),
+        }[request.param]
+        return [result.numpy() for result in run(ta, *map(tf.convert_to_tensor, inputs))]
+
+    return differentiate

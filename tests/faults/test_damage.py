@@ -1,0 +1,226 @@
+"""Flip a bit in, cut short or lose each file of a store: the right value, or a tastore error."""
+
+import random
+import resource
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tastore
+from tests.faults.arrays import (
+    PER_SHARD,
+    check_stock_zarr,
+    elements_of,
+    fresh_copy,
+    miniature,
+    populate,
+    state_at,
+    value,
+    written,
+)
+from tests.faults.processes import Child, alive, isolated
+from tests.support import assert_same
+
+
+def damages(data, rng, flips, cuts):
+    """Yield (a description, the damaged bytes or None)."""
+    yield "lost", None
+    lengths = [0, len(data) - 1, *rng.choices(range(len(data)), k=max(1, cuts - 2))]
+    for length in rng.sample(lengths, cuts):
+        yield f"cut to {length} bytes", data[:length]
+    # Anywhere, at the start where the headers are, and off the padding.
+    pools = range(len(data)), range(min(len(data), 512)), np.flatnonzero(bytearray(data))
+    for _ in range(flips):
+        position, bit = int(rng.choice(rng.choice(pools))), rng.randrange(8)
+        flipped = bytearray(data)
+        flipped[position] ^= 1 << bit
+        yield f"bit {bit} of byte {position} flipped", flipped
+
+
+def refused_elements(ta, expected, file):
+    """Read every element, and return those that are reported as damaged."""
+    refused = []
+    assert len(ta) == len(expected)
+    for index, element in enumerate(expected):
+        try:
+            found = ta[index]
+        except tastore.CorruptionError as error:
+            assert repr(file) in str(error) and f"Element {index} " in str(error), error
+            refused.append(index)
+        except (tastore.UnwrittenError, tastore.ClearedError) as error:
+            is_cleared = isinstance(error, tastore.ClearedError)
+            assert element.state == ("cleared" if is_cleared else "unwritten"), error
+        else:
+            zeros = element.state == "zero" and not found.any() and found.shape == element.shape
+            assert zeros or written(found) == element, f"Element {index} has a wrong value."
+    return refused
+
+
+def check_other_reads(ta, expected, refused):
+    for index in refused:
+        for read in (ta.read, ta.view, lambda i: ta[i, :1], lambda i: ta.gather([i, i])):
+            with pytest.raises(tastore.CorruptionError):
+                read(index)
+    indices = [i for i, element in enumerate(expected) if element.state == "written"]
+    intact = [index for index in indices if index not in refused]
+    assert [written(found) for found in ta[intact]] == [expected[index] for index in intact]
+    if intact != indices:
+        with pytest.raises(tastore.CorruptionError):
+            ta[indices]
+    with suppress(tastore.CorruptionError):
+        assert ta.missing().tolist() == [
+            i for i, e in enumerate(expected) if e.state == "unwritten"
+        ]
+
+
+def check_verify(ta, expected, refused, file, is_flushed):
+    try:
+        assert ta.verify() == refused
+    except tastore.CorruptionError as error:
+        assert not refused and repr(file) in str(error), error
+    else:
+        if is_flushed and not refused:
+            check_stock_zarr(ta.path, expected)
+
+
+def check_rescue(path, expected, refused, target):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        rescued = elements_of(tastore.copy(path, target, skip_damaged=True, if_exists="replace"))
+    assert len(caught) == bool(refused)
+    for index, (found, element) in enumerate(zip(rescued, expected, strict=True)):
+        assert found.state == "unwritten" if index in refused else found == element
+
+
+def check_writing_on(form, path, expected, refused, file):
+    """What was readable stays so, and `replace` mends a damaged element."""
+    ta, expected = tastore.open(path, "r+"), list(expected)
+    mended = {1, PER_SHARD + 1, *refused[:1]}
+    for index in mended:
+        ta.replace(index, value(form, 500 + index, like=2))
+        expected[index] = written(value(form, 500 + index, like=2))
+    ta.close()
+    assert set(refused_elements(tastore.open(path), expected, file)) <= set(refused) - mended
+
+
+def check_store(form, root, file, state, is_flushed, rescue):
+    """`file` is the damaged one. Return whether anything reported the damage."""
+    path = file.parent.parent if file.parent.name == "index" else file.parent
+    name = str(file.relative_to(path))
+    expected = state["array"][0] if path == root else state["grad loss"]
+    try:
+        ta = tastore.open(root)
+        if path != root:
+            assert elements_of(ta) == state["array"][0]
+            ta = ta.grad("loss")
+    except tastore.CorruptionError as error:
+        assert name in ("log", "attrs.arrow") and repr(name) in str(error), error
+        refused = True
+    else:
+        refused = refused_elements(ta, expected, name)
+        if name[0] in "ci":  # A shard or its index: the other shards are unharmed.
+            shard = int(name.replace("/", ".").split(".")[1])
+            assert {index // PER_SHARD for index in refused} <= {shard}
+        check_other_reads(ta, expected, refused)
+        check_verify(ta, expected, refused, name, is_flushed and rescue)
+    if path != root and refused:
+        with pytest.raises(tastore.CorruptionError):
+            tastore.open(root).verify()
+    if refused is not True:
+        if rescue:
+            check_rescue(path, expected, refused, root.with_name("rescued"))
+        if name != "log":  # A flush moves a logged value, and its damage, to another file.
+            check_writing_on(form, path, expected, refused, name)
+    tastore.delete(root)
+    return bool(refused)
+
+
+def limit_memory():
+    """Turn a huge allocation into a MemoryError, even one whose pages are never touched."""
+    with suppress(FileNotFoundError):
+        size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (size + 2**29, resource.RLIM_INFINITY))
+
+
+def damage_each_file(form, folder, is_flushed, flips, cuts):
+    rng, template = random.Random(f"{form} {is_flushed}"), folder / "template"
+    populate(form, template / "array", gradient=True, flushed=is_flushed)
+    state = state_at(template / "array")
+    # Before the limit, because the threads of Zarr and Arrow reserve much address space.
+    check_stock_zarr(tastore.copy(template / "array", folder / "copy").path, state["array"][0])
+    limit_memory()
+    checked = reported = 0
+    for original in sorted(file for file in template.rglob("*") if file.is_file()):
+        for description, data in damages(original.read_bytes(), rng, flips, cuts):
+            alive()
+            root = fresh_copy(template, folder / "trial")
+            file = folder / "trial" / original.relative_to(template)
+            file.unlink() if data is None else file.write_bytes(data)
+            try:
+                reported += check_store(form, root, file, state, is_flushed, checked % 3 == 0)
+            except BaseException as error:
+                error.add_note(f"{file}: {description}")
+                raise
+            checked += 1
+    return checked, reported
+
+
+def in_a_child(*args):
+    with miniature():
+        return Child(damage_each_file, *args).result()
+
+
+@pytest.mark.parametrize("is_flushed", [True, False], ids=["flushed", "unflushed"])
+def test_damage_to_any_file_never_reads_as_a_wrong_value(form, is_flushed, tmp_path, long, tally):
+    flips, cuts = (80, 10) if long else (1, 1)
+    checked, reported = isolated(in_a_child, form, tmp_path, is_flushed, flips, cuts)
+    assert reported > checked / 4
+    tally("damaged stores", checked)
+
+
+def test_a_lost_shard_is_damage_and_never_zeros(form, path):
+    zeros, ones = np.zeros((2, 3), np.float32), np.ones((2, 3), np.float32)
+    with form.create(path, 3) as ta:
+        ta.scatter([0, 1], [zeros, ones])
+        assert_same(ta[0], zeros)
+        assert ta.missing().tolist() == [2]
+    next(path.glob("c.*")).unlink()
+    ta = tastore.open(path)
+    for index in (0, 1):
+        with pytest.raises(tastore.CorruptionError, match=f"Element {index} .*'c.0.* is missing"):
+            ta.read(index)
+    assert ta.verify() == [0, 1]
+
+
+def test_a_value_appended_to_a_truncated_shard_survives_the_flush(path):
+    with tastore.create(path, "uint8") as ta:
+        ta.extend([np.full(20_000, k, np.uint8) for k in range(1, 6)])
+        ta.clear([1, 2])
+    with open(path / "c.0", "r+b") as shard:
+        shard.truncate(0)
+    large = np.full(200_000, 9, np.uint8)
+    with tastore.open(path, "r+") as ta:
+        ta.append(large)
+    assert_same(tastore.open(path)[5], large)
+
+
+def test_verify_checks_the_chunk_header_that_only_stock_zarr_reads(path):
+    with tastore.create(path, "uint8") as ta:
+        ta.append(np.frombuffer(b"the value", np.uint8))
+    data = bytearray((path / "c.0").read_bytes())
+    data[data.index(b"the value") - 4] ^= 1
+    (path / "c.0").write_bytes(data)
+    with pytest.raises(tastore.CorruptionError, match=r"Element 0 .*'c.0' has a wrong Zarr chunk"):
+        tastore.open(path).verify()
+
+
+def test_another_arrays_index_does_not_pass_for_this_ones(form, path):
+    other = path.with_name("other")
+    for place in (path, other):
+        with form.create(place) as ta:
+            ta.append(form.value(1))
+    (other / "index/0.arrow").replace(path / "index/0.arrow")
+    assert tastore.open(path).verify() == [0]

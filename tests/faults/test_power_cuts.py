@@ -1,0 +1,219 @@
+"""Cut the power at any call of a random workload, and open what the disk may then hold."""
+
+import random
+import shutil
+from contextlib import contextmanager, suppress
+from itertools import count
+from unittest import mock
+
+import pytest
+
+import tastore
+from tastore._storage import system
+from tests.faults.arrays import (
+    check_stock_zarr,
+    check_work_goes_on,
+    create,
+    elements_of,
+    miniature,
+    state_at,
+    value,
+    values,
+)
+from tests.faults.disk import Disk, write_image
+from tests.faults.injection import Fault, intercepted
+from tests.faults.processes import alive, isolated
+from tests.support import FORMS, file_bytes
+
+
+def booted(name):
+    return mock.patch.object(system, "boot_id", lambda: name)
+
+
+class Workload:
+    """Runs ops on a modelled disk. `cuts` gets (image, the states that it may show) pairs."""
+
+    def __init__(self, form, root, rng, odds, without_sync=None):
+        self.form, self.path, self.rng, self.odds = form, root / "array", rng, odds
+        self.disk = Disk(root, rng.choice([512, 4096]), self._maybe_cut, without_sync)
+        self.cuts = []
+        self._without_sync = without_sync
+        self._states = [state_at(self.path)]  # Since the last flush.
+        self._tags = count(1)
+
+    def _is_of_interest(self):
+        return self._without_sync is None or self.disk.has_skipped_sync
+
+    def _maybe_cut(self):
+        if self._is_of_interest() and self.rng.random() < self.odds:
+            self._images.append(self.disk.image(self.rng))
+
+    @contextmanager
+    def step(self, flushes=False):
+        self._images = []
+        yield
+        self._states.append(state_at(self.path))
+        self.cuts += [(image, list(self._states)) for image in self._images]
+        if flushes:
+            del self._states[:-1]
+        if flushes and self._is_of_interest():
+            self.cuts.append((self.disk.image(self.rng), list(self._states)))
+
+    def run(self):
+        with self.disk.recording():
+            with self.step(flushes=True):
+                ta = create(self.form, self.path)
+            for with_gradient in (False, False, False, True, True):
+                if with_gradient:
+                    with self.step():
+                        ta.grad("loss")
+                for _ in range(5):
+                    with self.step():
+                        self._change(ta)
+                if self.rng.random() < 0.4:
+                    self._fail_a_sync(ta)
+                with self.step(flushes=True):
+                    ta.flush()
+            with self.step():
+                ta.drop_grad("loss")
+            with self.step(flushes=True):
+                create(self.form, self.path, if_exists="replace")
+            with self.step(flushes=True):
+                tastore.delete(self.path)
+        return self.cuts
+
+    def _fail_a_sync(self, ta):
+        with self.step(), suppress(tastore.TensorArrayError):
+            if self.rng.random() < 0.7:
+                self.disk.failing_sync = self.rng.randrange(8)
+                ta.flush()
+            else:
+                self.disk.failing_sync = self.rng.randrange(3)
+                ta.attrs["step"] = next(self._tags)
+        self.disk.failing_sync = None
+
+    def _change(self, ta):
+        form, rng = self.form, self.rng
+        new = values(form, [next(self._tags) for _ in range(rng.randint(2, 5))])
+        kinds = ["append", "extend", "gap", "fill", "replace", "clear", "empty", "attrs", "fail"]
+        if not ta.dynamic_size:
+            kinds = ["sum", "sum", "sum", "replace", "clear"]
+        match rng.choice(kinds) if len(ta) else "extend":
+            case "append":
+                ta.append(new[0])
+            case "extend":
+                ta.extend(new)
+            case "gap":
+                ta.write(len(ta) + 3, new[0])
+            case "fill":
+                holes = ta.missing()[: len(new)]
+                ta.scatter(holes, new[: len(holes)]) if len(holes) else ta.append(new[0])
+            case "replace":
+                ta.replace(rng.randrange(len(ta)), new[0])
+            case "clear":
+                ta.clear(rng.choices(range(len(ta)), k=2))
+            case "empty":
+                ta.clear(range(max(0, len(ta) - 8), len(ta)))
+            case "attrs":
+                ta.attrs["step"] = next(self._tags)
+            case "fail":
+                with suppress(OSError), intercepted(Fault("ENOSPC", rng.randrange(1, 4))):
+                    ta.extend(new)
+            case "sum":
+                gradient = ta.grad("loss")
+                shapes = [element.shape or (2,) for element in elements_of(gradient)]
+                chosen = rng.choices(range(len(ta)), k=3)
+                gradient.scatter(chosen, [value(form, 7, shapes[i][0] - 1) for i in chosen])
+
+
+def check_image(form, image, states, place, with_zarr):
+    shutil.rmtree(place, ignore_errors=True)
+    write_image(image, place)
+    path, files = place / "array", file_bytes(place)
+    found = state_at(path)
+    for part in {"array", *found}:
+        allowed = [state.get(part) for state in states]
+        assert found.get(part) in allowed, f"{part}: {found.get(part)} is not among {allowed}."
+    if found:
+        assert tastore.open(path).verify() == []
+        assert file_bytes(place) == files, "Reading changed a file."
+        if with_zarr and len(states) == 1:
+            check_stock_zarr(path, found["array"][0])
+    return found
+
+
+def check_recovery(form, place, rng, cut_again, with_zarr):
+    """Write on, and return the cuts that a second loss of power would give meanwhile."""
+    recovery = Workload(form, place, rng, odds=0.1 if cut_again else 0)
+    before = state_at(recovery.path)
+    with recovery.disk.recording(), recovery.step(flushes=True):
+        ta = tastore.open(recovery.path, "r+")
+        for source in ta.grad_sources():
+            ta.grad(source)
+        ta.flush()
+    assert state_at(recovery.path) == before, "A writer sees another state than a reader."
+    check_work_goes_on(form, ta, with_zarr)
+    return recovery.cuts if cut_again else []
+
+
+def cut_power(form, folder, seeds, odds, without_sync=None):
+    """Return how many images were checked."""
+    checked = 0
+    with miniature():
+        for seed in seeds:
+            rng, root, place = random.Random(seed), folder / f"{seed}", folder / "image"
+            root.mkdir()
+            cuts = Workload(form, root, rng, odds, without_sync).run()
+            for number, (image, states) in enumerate(cuts):
+                alive()
+                with_zarr, second_cuts = number % 3 == 0, []
+                try:
+                    with booted("second"):
+                        if check_image(form, image, states, place, with_zarr) and not without_sync:
+                            second_cuts = check_recovery(
+                                form, place, rng, number % 10 == 0, with_zarr
+                            )
+                    with booted("third"):
+                        for second_cut in second_cuts:
+                            check_image(form, *second_cut, place, with_zarr=False)
+                except Exception as error:
+                    error.add_note(f"Seed {seed}, image {number}.")
+                    raise
+                checked += 1 + len(second_cuts)
+    return checked
+
+
+def test_a_power_cut_keeps_flushed_data_and_whole_ops(form, tmp_path, long, tally):
+    first = 100 * list(FORMS.values()).index(form)
+    seeds, odds = (range(first, first + 16), 0.14) if long else ([first], 0.05)
+    checked = isolated(cut_power, form, tmp_path, seeds, odds)
+    assert checked >= (1250 if long else 15)
+    tally("power-cut images", checked)
+
+
+@pytest.mark.parametrize(
+    "site",
+    [
+        "write_empty_array: log",
+        "write_empty_array: attrs.arrow",
+        "write_empty_array: folder",
+        "staging: folder",
+        "write_manifest: attrs.arrow",
+        "_sync_committed: shard",
+        "_sync_committed: folder",
+        "_sync_committed: log",
+        "flush: log",
+        "_apply_to_shard: shard",
+        "_apply_to_index: index file",
+        "update: index file",
+        "flush: zarr.json",
+        "flush: index folder",
+        "flush: folder",
+        "delete_array: folder",
+    ],
+)
+def test_power_cuts_do_harm_once_a_sync_is_taken_out(site, tmp_path, tally):
+    with pytest.raises((AssertionError, tastore.TensorArrayError)) as caught:
+        isolated(cut_power, FORMS["stacked"], tmp_path, range(40), 0.3, site)
+    assert "Seed" in caught.value.__notes__[0]
+    tally("syncs shown to be needed", 1)

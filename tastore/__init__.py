@@ -1,8 +1,9 @@
 """TensorFlow's TensorArray on disk: larger than memory, differentiable, in Zarr and Arrow."""
 
 from tastore import gradients, raw_ops
-from tastore._array.stored import copy, create, delete, open
+from tastore._array.stored import copy, create, delete, from_dask, open
 from tastore._array.tensor_array import TensorArray
+from tastore._exchange.arrow import from_arrow
 from tastore._model.errors import (
     AlreadyWrittenError,
     ClearedError,
@@ -25,6 +26,8 @@ __all__ = [
     "copy",
     "create",
     "delete",
+    "from_arrow",
+    "from_dask",
     "gradients",
     "open",
     "raw_ops",

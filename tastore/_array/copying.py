@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from tastore._array.building import Draft
 from tastore._array.handle import Handle
 from tastore._array.looking import look
-from tastore._array.opening import new_manifest
+from tastore._array.opening import new_manifest, open_stored
 from tastore._array.values import as_values
 from tastore._array.writing import header_after, put_many
-from tastore._model.errors import CorruptionError, InvalidArgumentError
+from tastore._model.errors import ArrayNotFoundError, CorruptionError, InvalidArgumentError
 from tastore._model.extras import Advance
 from tastore._model.rows import (
     CLEARED,
@@ -25,7 +26,9 @@ from tastore._model.rows import (
 )
 from tastore._model.shapes import Shape
 from tastore._storage.commit import Commit
+from tastore._storage.location import PathLike, StorageOptions, locate
 from tastore._storage.manifest import Manifest
+from tastore._storage.salvage import salvage
 from tastore._storage.snapshot import Snapshot
 
 _OPTIONS = (
@@ -41,10 +44,37 @@ _OPTIONS = (
 )
 
 
+def check_options(where: str, options: dict[str, Any]) -> None:
+    if unknown := sorted(set(options) - set(_OPTIONS)):
+        raise InvalidArgumentError(
+            f"Cannot make {where}: unknown options {unknown}. tastore.create takes {_OPTIONS}."
+        )
+
+
+def open_source(
+    source: Handle | PathLike, skip_damaged: bool, storage_options: StorageOptions
+) -> tuple[Handle, list[str]]:
+    """Open what is to be copied. With `skip_damaged`, also say what had to be given up for that."""
+    try:
+        handle = source if isinstance(source, Handle) else open_stored(source, "r", storage_options)
+        handle.store.read_attrs()  # An open handle may not have met the damage yet.
+    except (CorruptionError, ArrayNotFoundError):
+        if not skip_damaged:
+            raise
+        if isinstance(source, Handle):
+            folder, uuid = source.store.folder.reopened(), source.manifest.uuid
+        else:
+            folder, uuid = locate(source, False, storage_options), None
+        salvaged = salvage(folder)
+        if salvaged is None or uuid not in (None, salvaged[0].manifest.uuid):
+            raise
+        return Handle(salvaged[0], writable=False), salvaged[1]
+    return handle, []
+
+
 def manifest_of_copy(source: Handle, where: str, options: dict[str, Any]) -> Manifest:
     """Describe a copy that is like `source`, but for `options`."""
-    if unknown := sorted(set(options) - set(_OPTIONS)):
-        raise InvalidArgumentError(f"Cannot copy to {where}: unknown options {unknown}.")
+    check_options(where, options)
     snapshot, manifest = source.store.current(), source.manifest
     inherited = {name: getattr(manifest, name) for name in _OPTIONS}
     inherited["size"] = snapshot.size
@@ -67,7 +97,7 @@ def manifest_of_copy(source: Handle, where: str, options: dict[str, Any]) -> Man
 
 
 def copy_elements(
-    source: Handle, target: Handle, indices: range, skip_damaged: bool, advance: Advance
+    source: Handle, target: Draft, indices: range, skip_damaged: bool, advance: Advance
 ) -> list[int]:
     """Copy those elements with their states, block by block. Return the ones left out."""
     skipped: list[int] = []
@@ -86,6 +116,7 @@ def copy_elements(
             skipped += _copy_block(source, target, members[span], skip_damaged)
             advance(first + span.stop - done)
             done = first + span.stop
+            target.release(done)
     advance(indices.stop - done)
     return skipped
 

@@ -3,12 +3,19 @@
 import warnings
 from typing import Any
 
-from tastore._array import copying, opening
-from tastore._array.handle import Handle
+from tastore._array import building, copying, opening
 from tastore._array.tensor_array import TensorArray
 from tastore._model.extras import progress_bar
-from tastore._storage.lifecycle import delete_array, staging
-from tastore._storage.location import PathLike, StorageOptions, local_location
+from tastore._storage.lifecycle import delete_array
+from tastore._storage.location import (
+    PathLike,
+    StorageOptions,
+    is_url,
+    local_location,
+    location_of,
+    remote_folder,
+)
+from tastore._storage.upload import delete_remote_array
 
 
 def create(
@@ -58,12 +65,15 @@ def open(path: PathLike, mode: str = "r", *, storage_options: StorageOptions = N
     return TensorArray._of(opening.open_stored(path, mode, storage_options))
 
 
-def delete(path: PathLike) -> None:
+def delete(path: PathLike, *, storage_options: StorageOptions = None) -> None:
     """Remove an array with its gradients. Its open handles raise from then on.
 
     Anything that is not a tastore array is refused.
     """
-    delete_array(local_location(path))
+    if is_url(path):
+        delete_remote_array(remote_folder(path, storage_options))
+    else:
+        delete_array(local_location(path))
 
 
 def copy(
@@ -79,30 +89,50 @@ def copy(
     """Stream an array into a new one, which appears only once it is complete, and return that.
 
     The copy is like the source, but for `create_options`. Elements keep their states and nothing
-    is cleared; gradient arrays are not copied. With `skip_damaged`, damaged elements are left
-    unwritten, with a warning.
+    is cleared; gradient arrays are not copied. Either side may be a URL, and both may be the same
+    path. The result is open for writing, unless it is at a URL.
+
+    With `skip_damaged`, damaged elements are left unwritten, with a warning. That also rescues an
+    array which no longer opens because its ``log`` or ``attrs.arrow`` is damaged or lost.
     """
-    opening.check_choice("if_exists", if_exists, ("raise", "replace"))
-    location = local_location(path)
-    if isinstance(source, TensorArray):
-        original = source._handle
-    else:
-        original = opening.open_stored(source, "r", storage_options)
+    building.is_replacing(if_exists)
+    location = location_of(path)
+    original, losses = copying.open_source(
+        source._handle if isinstance(source, TensorArray) else source, skip_damaged, storage_options
+    )
     manifest = copying.manifest_of_copy(original, location, create_options)
     indices = range(min(manifest.size, original.store.current().size))
     with (
-        staging(location, if_exists == "replace") as staged,
+        building.building(location, manifest, if_exists, storage_options) as target,
         progress_bar(progress, "Copying", len(indices)) as advance,
     ):
-        target = Handle(opening.start_array(staged, manifest), writable=True)
-        target.where = location
         skipped = copying.copy_elements(original, target, indices, skip_damaged, advance)
-        target.close()
     if skipped:
-        warnings.warn(
+        losses.append(
             f"{len(skipped)} damaged elements of {original.where} were left unwritten in "
-            f"{location}; its missing() lists them.",
-            RuntimeWarning,
-            stacklevel=2,
+            f"{location}; its missing() lists them."
         )
-    return open(location, "r+")
+    if losses:
+        warnings.warn(" ".join(losses), RuntimeWarning, stacklevel=2)
+    return TensorArray._of(building.open_built(location, storage_options))
+
+
+def from_dask(
+    array: Any,
+    path: PathLike,
+    *,
+    if_exists: str = "raise",
+    progress: bool = False,
+    storage_options: StorageOptions = None,
+    **create_options: Any,
+) -> TensorArray:
+    """Compute a Dask array or bag into a new array, and return that, open as by `copy`.
+
+    Each item along the first axis, or of the bag, is an element. Tasks write whole shards to a
+    URL, or to a folder that all workers share, and the array appears once they have all finished.
+    A bag is computed twice, first for its lengths, unless it has been persisted.
+    """
+    from tastore._exchange.from_dask import write_collection
+
+    write_collection(array, path, if_exists, progress, storage_options, create_options)
+    return TensorArray._of(building.open_built(path, storage_options))

@@ -1,12 +1,18 @@
 """An array as stock Zarr sees it."""
 
 from typing import Any
+from urllib.parse import quote
 
 import zarr
 
 from tastore._array.tensor_array import TensorArray
+from tastore._storage.remote import RemoteFolder
 
 
 def to_zarr(ta: TensorArray) -> "zarr.Array[Any]":
     ta.flush()
+    folder = ta._handle.store.folder
+    if isinstance(folder, RemoteFolder):
+        client = folder.bucket.obstore_client(folder.location, quote(folder.prefix))
+        return zarr.open_array(zarr.storage.ObjectStore(client, read_only=True), mode="r")
     return zarr.open_array(ta.path, mode="r")

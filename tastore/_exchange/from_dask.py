@@ -1,0 +1,233 @@
+"""Computing a Dask array or bag into a new array. Each task builds whole shards by itself."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tastore._array.building import drafting, is_replacing
+from tastore._array.copying import check_options
+from tastore._array.opening import new_manifest
+from tastore._array.values import Listed, Source, Stacked, Values
+from tastore._array.writing import put_many
+from tastore._model.casting import convert, to_numpy
+from tastore._model.dtypes import as_dtype, dtype_name
+from tastore._model.errors import DTypeError, InvalidArgumentError, ShapeError
+from tastore._model.extras import Advance, progress_bar, require
+from tastore._model.rows import Header
+from tastore._model.shapes import Shape
+from tastore._rules import put
+from tastore._storage.delivery import Site, assembling
+from tastore._storage.geometry import Geometry
+from tastore._storage.lifecycle import root_files
+from tastore._storage.location import PathLike, StorageOptions, location_of
+from tastore._storage.manifest import Manifest
+
+
+class _Partition(NamedTuple):
+    """What the client learns of a bag's partition."""
+
+    length: int
+    dtypes: set[str]
+    first_shape: Shape | None
+
+
+class _Writer:
+    """What every task is given. Dask would look inside a tuple or a dataclass."""
+
+    def __init__(self, site: Site, where: str, manifest: Manifest, header: Header) -> None:
+        self._site, self._where, self._manifest, self._header = site, where, manifest, header
+
+    def write_block(self, indices: range, block: Any) -> int:
+        source = Source(block, self._manifest.dtype, self._where)
+        return self._write(indices, Stacked(source))
+
+    def write_items(self, indices: range, *pieces: list[Any]) -> int:
+        dtype = self._manifest.dtype
+        items = [convert(item, dtype, self._where) for item in chain.from_iterable(pieces)]
+        return self._write(indices, Listed(items))
+
+    def _write(self, indices: range, values: Values) -> int:
+        if len(values) != len(indices):
+            raise _miscounted(self._where, len(values), len(indices))
+        with drafting(self._site, self._where, self._manifest, self._header) as draft:
+            draft.store.change(put_many, draft, indices, values)
+        return len(indices)
+
+
+def write_collection(
+    data: Any,
+    path: PathLike,
+    if_exists: str,
+    progress: bool,
+    storage_options: StorageOptions,
+    options: dict[str, Any],
+) -> None:
+    arrays, bags = require("dask.array", "dask"), require("dask.bag", "dask")
+    replace, where = is_replacing(if_exists), location_of(path)
+    check_options(where, options)
+    if not isinstance(data, arrays.Array | bags.Bag):
+        raise DTypeError(
+            f"Cannot make {where} from a {type(data).__name__}: from_dask takes a Dask array or "
+            "bag. For data that is at hand, use tastore.create and extend."
+        )
+    is_bag = isinstance(data, bags.Bag)
+    if not is_bag:
+        options = _array_options(data, where) | options
+    # Whatever can be refused without computing anything is refused first.
+    uuid = new_manifest(where, **{"dtype": bool} | options).uuid
+    with assembling(where, uuid, replace, storage_options) as site:
+        plan = _BagPlan(data, where, options) if is_bag else _ArrayPlan(data, options)
+        manifest, header = _describe(plan, where, uuid)
+        per_shard = Geometry(manifest, header.element_shape).per_shard
+        writer = _Writer(site, where, manifest, header)
+        with progress_bar(progress, "Writing", plan.count) as advance:
+            _run(list(plan.tasks(writer, per_shard)) if plan.count else [], advance)
+        shards = range(-(-plan.count // per_shard))
+        site.commit(root_files(manifest, manifest.size, header, shards))
+
+
+def _array_options(array: Any, where: str) -> dict[str, Any]:
+    if not array.ndim:
+        raise ShapeError(f"Cannot make {where} from a scalar: the array needs a first axis.")
+    if np.isnan(array.shape[1:]).any():
+        raise ShapeError(
+            f"Cannot make {where} from a Dask array of shape {array.shape}: only its first "
+            "dimension may be unknown. Call its compute_chunk_sizes() first."
+        )
+    return {"dtype": array.dtype, "element_shape": array.shape[1:]}
+
+
+class _ArrayPlan:
+    def __init__(self, array: Any, options: dict[str, Any]) -> None:
+        # On a copy, since this changes the array that it is called on.
+        self._array = array.copy().compute_chunk_sizes() if np.isnan(array.shape[0]) else array
+        self.options = options
+        self.count: int = self._array.shape[0]
+        self.first_shape: Shape | None = tuple(array.shape[1:])
+
+    def tasks(self, writer: _Writer, per_shard: int) -> Iterator[Any]:
+        from dask.delayed import delayed
+
+        array = self._array
+        # Several shards to a task, where the chunks already hold that many whole elements.
+        is_whole = all(count == 1 for count in array.numblocks[1:])
+        step = per_shard * max(1, is_whole * max(array.chunks[0]) // per_shard)
+        blocks = array.rechunk((step, *[-1] * (array.ndim - 1)), method="tasks")
+        if 0 in array.shape:  # Dask leaves the chunks of an empty array as they are.
+            blocks = require("dask.array", "dask").empty(
+                array.shape, dtype=array.dtype, chunks=(step, *[-1] * (array.ndim - 1))
+            )
+        write = delayed(writer.write_block)
+        for indices, block in zip(_ranges(self.count, step), blocks.to_delayed().flat, strict=True):
+            yield write(indices, block)
+
+
+class _BagPlan:
+    def __init__(self, bag: Any, where: str, options: dict[str, Any]) -> None:
+        from dask.base import compute
+        from dask.delayed import delayed
+
+        self._where = where
+        # A partition may be an iterator, which only one of the tasks that share it would see.
+        self._parts = bag.map_partitions(list).to_delayed()
+        survey, infers = delayed(_survey), "dtype" not in options
+        found = compute(*(survey(part, where, infers) for part in self._parts))  # type: ignore[no-untyped-call]
+        self._lengths = [partition.length for partition in found]
+        self.count = sum(self._lengths)
+        self.first_shape = next((one.first_shape for one in found if one.length), None)
+        self.options = options
+        if infers:
+            dtypes = sorted(set().union(*(partition.dtypes for partition in found)))
+            if len(dtypes) != 1:
+                raise DTypeError(
+                    f"Cannot tell the dtype of {where}: the bag's items have dtypes {dtypes}. "
+                    "Pass dtype=."
+                )
+            self.options = options | {"dtype": dtypes[0]}
+
+    def tasks(self, writer: _Writer, per_shard: int) -> Iterator[Any]:
+        from dask.delayed import delayed
+
+        cut, write = delayed(_cut), delayed(writer.write_items)
+        pieces: list[list[Any]] = [[] for _ in _ranges(self.count, per_shard)]
+        start = 0
+        for part, length in zip(self._parts, self._lengths, strict=True):
+            stop = start + length
+            for shard in range(start // per_shard, -(-stop // per_shard)):
+                first = shard * per_shard - start
+                pieces[shard].append(cut(part, length, first, first + per_shard, self._where))
+            start = stop
+        for indices, members in zip(_ranges(self.count, per_shard), pieces, strict=True):
+            yield write(indices, *members)
+
+
+def _survey(items: list[Any], where: str, infers: bool) -> _Partition:
+    dtypes, shapes = set(), []
+    for item in items if infers else islice(items, 1):
+        try:
+            value = to_numpy(item)
+        except (TypeError, ValueError) as error:
+            raise DTypeError(f"Cannot store an item of this bag in {where}: {error}.") from None
+        shapes.append(value.shape)
+        if infers and (value.size or hasattr(item, "dtype")):  # NumPy calls [] a float.
+            dtypes.add(dtype_name(as_dtype(value.dtype)))
+    return _Partition(len(items), dtypes, shapes[0] if shapes else None)
+
+
+def _cut(items: list[Any], length: int, start: int, stop: int, where: str) -> list[Any]:
+    if len(items) != length:
+        raise _miscounted(where, len(items), length)
+    return items[max(0, start) : stop]
+
+
+def _miscounted(where: str, found: int, expected: int) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"Cannot make {where}: a part of the collection has {found} items, but {expected} were "
+        "expected. If it differs each time that it is computed, persist() it first."
+    )
+
+
+def _ranges(count: int, step: int) -> Iterable[range]:
+    return (range(start, min(count, start + step)) for start in range(0, count, step))
+
+
+def _describe(plan: _ArrayPlan | _BagPlan, where: str, uuid: str) -> tuple[Manifest, Header]:
+    """Settle all that tasks must agree on. Like `create`, it grows unless given a size."""
+    options = dict(plan.options)
+    if options.get("dynamic_size") is None:
+        options["dynamic_size"] = options.get("size") is None
+    if options.get("size") is None:
+        options["size"] = plan.count
+    manifest = dataclasses.replace(new_manifest(where, **options), uuid=uuid)
+    if manifest.size < plan.count:
+        raise InvalidArgumentError(
+            f"Cannot make {where}: size={manifest.size} is less than the {plan.count} elements."
+        )
+    shape = manifest.element_shape
+    if plan.first_shape is not None:
+        put.check_shape(where, 0, plan.first_shape, shape)
+        put.check_storable(where, plan.first_shape, manifest.dtype, manifest.max_rank)
+        shape = plan.first_shape if manifest.identical_element_shapes else shape
+    return manifest, Header(shape)
+
+
+def _run(tasks: Sequence[Any], advance: Advance) -> None:
+    """Compute tasks that each return a count, on whatever scheduler is in force."""
+    from dask.base import compute, get_scheduler
+    from dask.callbacks import Callback
+
+    client = getattr(get_scheduler(), "__self__", None)  # type: ignore[no-untyped-call]
+    if not hasattr(client, "cancel"):
+        keys = {task.key for task in tasks}
+        with Callback(posttask=lambda key, count, *_: key in keys and advance(count)):  # type: ignore[no-untyped-call]
+            compute(*tasks)  # type: ignore[no-untyped-call]
+        return
+    futures = client.compute(tasks)
+    try:
+        for future in require("distributed", "dask").as_completed(futures):
+            advance(future.result())
+    finally:
+        client.cancel(futures)

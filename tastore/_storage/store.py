@@ -27,7 +27,7 @@ from tastore._storage.manifest import MANIFEST, Manifest, read_manifest
 from tastore._storage.pools import DESCRIPTORS, Cache
 from tastore._storage.reclaim import wipe_abandoned_values
 from tastore._storage.snapshot import FLUSH_BACKLOG, Snapshot
-from tastore._storage.system import EXCLUSIVE, SHARED, UNLOCK, Descriptor
+from tastore._storage.system import EXCLUSIVE, NO_WAIT, SHARED, UNLOCK, Descriptor
 
 T = TypeVar("T")
 
@@ -95,7 +95,7 @@ class Store:
         self.folder = folder
         self.manifest = manifest
         self._locks: Cache[None, Descriptor] = Cache()
-        self._holding: bool
+        self._holder: int | None  # The thread that holds the lock, or waits for it.
         self._reset_locks()
         _stores.add(self)
         self.snapshot = self._new_snapshot()
@@ -206,26 +206,45 @@ class Store:
 
     def _locked(self, mode: int, action: Callable[..., T], args: tuple[Any, ...]) -> T:
         with self._mutex:
-            if mode == SHARED and (self._holding or not isinstance(self.folder, LocalFolder)):
-                return action(*args)
-            if self._holding:
-                raise InvalidArgumentError(
-                    f"Cannot change {self.folder.location} from inside another op on it, as in a "
-                    "signal handler. Set a flag there, and act on it when the op has returned."
-                )
+            if self._holder or (mode == SHARED and not isinstance(self.folder, LocalFolder)):
+                return self._without_lock(mode, action, args)
             try:
                 lock = self._locks.get(None)
                 if lock is None or lock.fd < 0:
                     lock = self._open_lock()
                 try:
-                    self._holding = True
-                    system.flock(lock.fd, mode)
+                    self._holder = threading.get_ident()
+                    try:
+                        system.flock(lock.fd, mode | NO_WAIT)
+                    except BlockingIOError:
+                        if self._would_wait_for_itself():
+                            return self._without_lock(mode, action, args)
+                        system.flock(lock.fd, mode)
                     return action(*args)
                 finally:
-                    self._holding = False
+                    self._holder = None
                     system.flock(lock.fd, UNLOCK)
             except OSError as error:
                 raise storage_error(error, self.folder.location) from None
+
+    def _would_wait_for_itself(self) -> bool:
+        """Tell whether this thread is inside an op on the array, through another handle."""
+        # A copy, made in one step: other threads may open stores meanwhile.
+        stores = (reference() for reference in list(_stores.data))  # type: ignore[attr-defined]
+        return any(
+            other not in (None, self)
+            and other._holder == self._holder
+            and other.folder.location == self.folder.location
+            for other in stores
+        )
+
+    def _without_lock(self, mode: int, action: Callable[..., T], args: tuple[Any, ...]) -> T:
+        if mode == EXCLUSIVE:
+            raise InvalidArgumentError(
+                f"Cannot change {self.folder.location} from inside another op on it, as in a "
+                "signal handler. Set a flag there, and act on it when the op has returned."
+            )
+        return action(*args)
 
     def _open_lock(self) -> Descriptor:
         try:
@@ -267,7 +286,7 @@ class Store:
 
     def _reset_locks(self) -> None:
         self._mutex = threading.RLock()
-        self._holding = False
+        self._holder = None
 
 
 def _reset_inherited_locks() -> None:

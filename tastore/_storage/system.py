@@ -25,6 +25,7 @@ Buffer = Any  # bytes, a memoryview or a C-ordered array of any dtype.
 # unlock wrapped in one could be skipped.
 flock = fcntl.flock
 SHARED, EXCLUSIVE, UNLOCK = fcntl.LOCK_SH, fcntl.LOCK_EX, fcntl.LOCK_UN
+NO_WAIT = fcntl.LOCK_NB
 
 _LINUX = sys.platform == "linux"
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)

@@ -95,6 +95,15 @@ def check_rescue(path, expected, refused, target):
         assert found.state == "unwritten" if index in refused else found == element
 
 
+def check_salvage(path, expected, target, is_flushed):
+    """Rescue an array that no longer opens. What only a damaged log held may be lost."""
+    with pytest.warns(RuntimeWarning):
+        rescued = elements_of(tastore.copy(path, target, skip_damaged=True, if_exists="replace"))
+    if is_flushed:
+        assert rescued == expected
+    assert rescued[0] == expected[0]  # It has not changed since the last flush.
+
+
 def check_writing_on(form, path, expected, refused, file):
     """What was readable stays so, and `replace` mends a damaged element."""
     ta, expected = tastore.open(path, "r+"), list(expected)
@@ -129,6 +138,8 @@ def check_store(form, root, file, state, is_flushed, rescue):
     if path != root and refused:
         with pytest.raises(tastore.CorruptionError):
             tastore.open(root).verify()
+    if refused is True and rescue:
+        check_salvage(path, expected, root.with_name("rescued"), is_flushed)
     if refused is not True:
         if rescue:
             check_rescue(path, expected, refused, root.with_name("rescued"))

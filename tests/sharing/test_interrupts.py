@@ -73,13 +73,14 @@ def test_ctrl_c_leaves_the_array_whole_and_the_handle_usable(name, tmp_path, lon
     tally("interrupts", struck)
 
 
-def test_a_signal_handler_may_read_but_not_write_in_the_middle_of_an_op(form, path):
+def extend_under_signals(form, path):
     ta, seen = form.create(path).write(0, form.value(0)), []
 
     def handler(*_):
-        seen.append(len(ta[:]))
-        with pytest.raises(tastore.InvalidArgumentError, match="signal handler"):
-            ta.flush()
+        for handle in (ta, tastore.open(path, "r+")):
+            seen.append(len(handle[:]))
+            with pytest.raises(tastore.InvalidArgumentError, match="signal handler"):
+                handle.flush()
 
     def signal_first(name, real, *args):
         signal.raise_signal(signal.SIGUSR1)
@@ -91,5 +92,8 @@ def test_a_signal_handler_may_read_but_not_write_in_the_middle_of_an_op(form, pa
             ta.extend([form.value(1), form.value(2)])
     finally:
         signal.signal(signal.SIGUSR1, previous)
-    assert set(seen) == {1}
-    assert len(ta) == 3
+    return set(seen), len(ta)
+
+
+def test_a_signal_handler_may_read_but_not_write_in_the_middle_of_an_op(form, path):
+    assert isolated(extend_under_signals, form, path) == ({1}, 3)

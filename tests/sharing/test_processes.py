@@ -3,7 +3,6 @@
 import multiprocessing
 import pickle
 from contextlib import suppress
-from itertools import count
 
 import numpy as np
 import pytest
@@ -259,17 +258,14 @@ def test_a_forked_child_does_not_remove_its_parents_temporary_array():
 
 
 def test_a_handle_follows_a_log_that_outgrows_its_map(path):
-    # The refused op leaves a long log file, of which later commits fill more than was mapped.
     writer = tastore.create(path, "uint8", element_shape=(2**20,)).write(0, np.zeros(2**20, "u1"))
     gradient = writer.grad("g").write(0, np.ones(2**20, "u1"))
     reader = tastore.open(path).grad("g")
     with open(gradient.path / "log", "r+b") as log:
-        log.truncate(20 * 2**20)
-    for step in count(2):
+        log.truncate(20 * 2**20)  # As a large op leaves it when it fails.
+    for step in range(2, 13):
         gradient.write(0, np.ones(2**20, "u1"))
         assert reader[0][0] == step
-        if step == 12:
-            break
 
 
 def test_wait_returns_once_another_process_has_written(path):

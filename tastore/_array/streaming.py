@@ -58,7 +58,10 @@ def batches(
     take.check_range(handle.where, order, size)
     if shuffle:
         order = as_index_array(order)  # Always an array of its own, so shuffled in place.
-        np.random.default_rng(seed).shuffle(order)
+        try:
+            np.random.default_rng(seed).shuffle(order)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"Cannot shuffle with seed {seed!r}: {error}.") from None
     if drop_last:
         order = order[: len(order) - len(order) % step]
     return _prefetched(handle, order, step, with_indices, progress)

@@ -240,7 +240,8 @@ class TensorArray:
     def clear(self, indices: Any) -> Self:
         """Free those elements. Unwritten ones stay unwritten; space comes back at a flush."""
         handle = self._handle
-        chosen = as_indices([indices] if np.isscalar(indices) else indices, handle.where)
+        is_one = isinstance(indices, int) or getattr(indices, "ndim", 1) == 0
+        chosen = as_indices([indices] if is_one else indices, handle.where)
         handle.writable_store.change(writing.clear, handle, chosen)
         return self
 

@@ -1,7 +1,7 @@
 """The values of a scatter, unstack, extend or split, handed over block by block."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, Protocol
 
 import numpy as np
@@ -129,6 +129,10 @@ def _bounded_spans(nbytes: Array) -> Iterator[slice]:
 
 def as_values(value: Any, dtype: DType, where: str) -> Values:
     """Understand an array-like by its first axis, and any other iterable by its items."""
+    if isinstance(value, Mapping | Set):
+        raise DTypeError(
+            f"Cannot take elements for {where} from a {type(value).__name__}: pass a list, in order."
+        )
     is_array_of_arrays = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
     shape = getattr(value, "shape", None)
     has_shape = shape is not None and None not in tuple(shape) and not is_array_of_arrays

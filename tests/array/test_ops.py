@@ -138,6 +138,8 @@ def test_replaced_slots_keep_disk_use_bounded(path, form):
         (lambda ta, v: ta[1], tastore.UnwrittenError, "index 1"),
         (lambda ta, v: ta["0"], TypeError, "one integer"),
         (lambda ta, v: ta[[0, [1]]], ValueError, "vector"),
+        (lambda ta, v: ta.unstack({0: v}), TypeError, "from a dict"),
+        (lambda ta, v: ta.batches(1, shuffle=True, seed=-1), ValueError, "seed -1"),
         (lambda ta, v: ta.batches(0), ValueError, "at least 1"),
         (lambda ta, v: ta.wait(0, timeout="1"), TypeError, "timeout"),
         (lambda ta, v: ta.grad(5), TypeError, "source"),

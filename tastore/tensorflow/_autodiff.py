@@ -58,6 +58,7 @@ def run(
 
 def tie_read(key: Tensor, receipt: Tensor, flow: Tensor, value: Tensor) -> Tensor:
     """Return `value`, whose gradient is deposited for the writes before `flow`."""
+    key = _in_this_graph(key)
 
     def backward(upstream: Tensor) -> list[Tensor]:
         (token,) = run(Kernels.take_grad, key, [receipt, upstream], [FLOW_SPEC], "tastore_grad")
@@ -68,6 +69,7 @@ def tie_read(key: Tensor, receipt: Tensor, flow: Tensor, value: Tensor) -> Tenso
 
 def tie_write(key: Tensor, receipt: Tensor, flow: Tensor, value: Tensor) -> Tensor | None:
     """Return the flow after writing `value`, or None if no tape has recorded the write."""
+    key = _in_this_graph(key)
     static_shape, shape = value.shape, tf.shape(value, tf.int64)
     results = [tf.TensorSpec([None], value.dtype), FLOW_SPEC, tf.TensorSpec([], tf.bool)]
 
@@ -89,6 +91,7 @@ def tie_write(key: Tensor, receipt: Tensor, flow: Tensor, value: Tensor) -> Tens
 
 def _first_order_only(key: Tensor, gradient: Tensor, origin: Tensor) -> Tensor:
     """Return `gradient`, which raises if differentiated; otherwise it would pass for a constant."""
+    key = _in_this_graph(key)
 
     def backward(upstream: Tensor) -> list[Tensor]:
         results = [tf.TensorSpec([], tf.float64)]
@@ -105,6 +108,24 @@ def _tie(result: Tensor, origins: list[Tensor], backward: Callable[[Tensor], lis
 
     def identity(result: Tensor, *origins: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Any]]]:
         rule = handed_over.pop()
-        return tf.identity(result), lambda upstream: [None, *rule(tf.convert_to_tensor(upstream))]
+        if not tf.executing_eagerly():
+            result = _refusing_default_gradient(result, origins[0])
+        return result, lambda upstream: [None, *rule(tf.convert_to_tensor(upstream))]
 
     return tf.custom_gradient(identity)(result, *origins)
+
+
+def _refusing_default_gradient(result: Tensor, origin: Tensor) -> Tensor:
+    """Vectorizing a graph drops its custom gradients, which would silently give zeros."""
+    blocked = tf.raw_ops.PreventGradient(
+        input=tf.math.real(tf.reduce_sum(origin)),
+        message="A tastore TensorArray is not differentiable inside tf.vectorized_map, nor to "
+        "second order. Use gather or tf.map_fn.",
+    )
+    chosen = tf.where(True, result, tf.cast(blocked, result.dtype))
+    return tf.ensure_shape(chosen, result.shape)
+
+
+def _in_this_graph(tensor: Tensor) -> Tensor:
+    """The gradient of a branch of ``tf.cond`` can only use tensors that the branch made."""
+    return tensor if tf.executing_eagerly() else tf.identity(tensor)

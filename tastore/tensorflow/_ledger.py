@@ -117,7 +117,7 @@ class Ledger:
     def _unsupported(self) -> UnimplementedError:
         return UnimplementedError(
             f"Cannot differentiate {self._where}: the gradients that reached it are not those of "
-            "one whole backward pass. Forward mode, tf.vectorized_map and using the array during "
-            "a backward pass are not supported. Call tape.gradient, one call at a time, or "
-            "tape.jacobian with experimental_use_pfor=False."
+            "one whole backward pass. Forward mode, and using the array while a backward pass "
+            "runs, are not supported. Call tape.gradient, one call at a time, or tape.jacobian "
+            "with experimental_use_pfor=False."
         )

@@ -201,7 +201,8 @@ class TensorArray(tf.__internal__.CompositeTensor):  # type: ignore[misc]
     def _type_spec(self) -> Spec:
         known = self._known()
         array = self._dtype, self._size, self._dynamic_size
-        return TensorArraySpec(*array, known.element_shape, known.infers, known)
+        shared = None if tf.executing_eagerly() else known
+        return TensorArraySpec(*array, known.element_shape, known.infers, shared)
 
     def __tf_tracing_type__(self, context: Any) -> Spec:
         # Without the shared shape: a function's trace is used again for other arrays.

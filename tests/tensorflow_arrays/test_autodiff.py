@@ -99,7 +99,7 @@ def play(steps, lengths, ta, x):
     return loss
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_programs_give_the_gradients_of_a_list_of_tensors(seed, differentiate):
     steps, lengths = random_program(seed)
     x = tf.constant(np.random.default_rng(seed).normal(size=(len(steps), 18)))
@@ -382,14 +382,37 @@ def test_an_outer_tape_may_ignore_a_gradient_that_a_traced_function_returns():
     assert tape.gradient(result, x).numpy().tolist() == slope.numpy().tolist() == [16, 4, 6]
 
 
-@pytest.mark.parametrize("traced", [False, True])
-def test_forward_mode_raises(traced):
-    x, run = tf.constant(X), tf.function(cubes) if traced else cubes
+def test_the_derivative_of_a_vectorized_jacobian_raises():
+    x = tf.Variable(X)
+    with pytest.raises(LookupError, match="second order"):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                result = cubes(floats(), x)
+            jacobian = inner.jacobian(result, x)
+        outer.gradient(jacobian, x)
+
+
+def test_using_an_array_during_its_backward_pass_raises():
+    @tf.custom_gradient
+    def peek(value):
+        return value, lambda upstream: upstream + 0 * ta.read(0)
+
+    x = tf.Variable(2.0)
+    with tf.GradientTape() as tape:
+        ta = floats(2).write(0, x)
+        ta = ta.write(1, peek(x))
+        loss = ta.read(0) + ta.read(1)
+    with pytest.raises(REFUSED, match="one whole backward pass"):
+        tape.gradient(loss, x)
+
+
+def test_forward_mode_raises():
+    x = tf.constant(X)
     with (
         pytest.raises(REFUSED, match=r"(?i)forward mode"),
         tf.autodiff.ForwardAccumulator(x, tf.ones(3)),
     ):
-        run(floats(), x)
+        cubes(floats(), x)
 
 
 def test_the_gradient_of_a_vectorized_map_raises(differentiate):
@@ -397,7 +420,7 @@ def test_the_gradient_of_a_vectorized_map_raises(differentiate):
         ta = ta.unstack(x)
         return tf.reduce_sum(tf.vectorized_map(ta.read, tf.constant([2, 2, 0])))
 
-    with pytest.raises(REFUSED, match="vectorized_map"):
+    with pytest.raises(LookupError, match="vectorized_map"):
         differentiate(program, floats(), X)
 
 

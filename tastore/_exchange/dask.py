@@ -40,7 +40,7 @@ class _Elements:
         return read_block(self._handle, indices)
 
     def __getitem__(self, key: Any) -> Array:
-        """Dask folds slices and integers into this, so it reads only the elements asked for."""
+        """Dask asks for a chunk, or for a part of one where it has folded a slice into that."""
         first, *rest = key if isinstance(key, tuple) else (key,)
         chosen = range(self.shape[0])[first]
         if isinstance(chosen, range):

@@ -77,7 +77,8 @@ def write_collection(
     if not is_bag:
         options = _array_options(data, where) | options
     # Whatever can be refused without computing anything is refused first.
-    uuid = new_manifest(where, **{"dtype": bool} | options).uuid
+    provisional: dict[str, Any] = {"dtype": bool} | options
+    uuid = new_manifest(where, **provisional).uuid
     with assembling(where, uuid, replace, storage_options) as site:
         plan = _BagPlan(data, where, options) if is_bag else _ArrayPlan(data, options)
         manifest, header = _describe(plan, where, uuid)
@@ -219,7 +220,7 @@ def _run(tasks: Sequence[Any], advance: Advance) -> None:
     from dask.base import compute, get_scheduler
     from dask.callbacks import Callback
 
-    client = getattr(get_scheduler(), "__self__", None)  # type: ignore[no-untyped-call]
+    client: Any = getattr(get_scheduler(), "__self__", None)  # type: ignore[no-untyped-call]
     if not hasattr(client, "cancel"):
         keys = {task.key for task in tasks}
         with Callback(posttask=lambda key, count, *_: key in keys and advance(count)):  # type: ignore[no-untyped-call]

@@ -10,7 +10,7 @@ import numpy as np
 from tastore._model.dtypes import Array
 from tastore._model.errors import CorruptionError
 from tastore._model.limits import MAX_SIZE
-from tastore._model.rows import BLOCK_BYTES, CLEARED, DAMAGED, Header, Rows, blank_rows, row_dtype
+from tastore._model.rows import DAMAGED, Header, Rows, blank_rows, row_dtype
 from tastore._storage.folder import FileFacts, Folder, Request
 from tastore._storage.geometry import Geometry, index_name
 from tastore._storage.log import (
@@ -27,6 +27,7 @@ from tastore._storage.log import (
     encode_log,
     encode_record,
 )
+from tastore._storage.log_remains import misnamed_element, named_elements
 from tastore._storage.manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -38,10 +39,6 @@ from tastore._storage.store import Store
 from tastore._storage.zarr_format import ZARR_JSON, encode_zarr_json
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-# The start of a record, as RECORD packs it.
-_RECORD_START = np.dtype(
-    [("length", "<u8"), ("size", "<u4"), ("rows", "<u4"), ("notes", "<u4"), ("continues", "<u4")]
-)
 
 
 class _Described(NamedTuple):
@@ -140,20 +137,27 @@ def _rebuilt_log(folder: Folder, manifest: Manifest, described: _Described | Non
         log = log[: head[0]]  # What follows was never committed.
     base = decode_record(memoryview(log), FIRST_RECORD, len(log), manifest.seed, 0)
     rows: list[Rows] = []
+    misnamed: list[int] = []
     if base is not None and base.notes is not None:
         size, header, end = base.size, decode_header(base.notes), base.end
         shards = [shard for first, stop in base.notes["shards"] for shard in range(first, stop)]
-        for op in _intact_ops(log, base, manifest.width):
-            kind = row_dtype(manifest.width)
-            rows += [np.frombuffer(log, kind, record.row_count, record.rows_at) for record in op]
-            size, end = op[-1].size, op[-1].end
-            header = header if op[-1].notes is None else decode_header(op[-1].notes)
+        last, op, kind = base, [], row_dtype(manifest.width)
+        for last in _intact_records(log, base, manifest.width):
+            op.append(np.frombuffer(log, kind, last.row_count, last.rows_at))
+            if not last.continues:
+                rows += op
+                size, end, op = last.size, last.end, []
+                header = header if last.notes is None else decode_header(last.notes)
+        misnamed = misnamed_element(log, last, manifest.width)
     elif described is not None:
         size, header, end = described.size, described.header, FIRST_RECORD
         shards = list(_shards_with_files(folder, Geometry(manifest, header.element_shape), size))
     else:
         return None
-    doubted = blank_rows(_named_elements(log, end, manifest.width, size), manifest.width)
+    geometry = Geometry(manifest, header.element_shape)
+    named = named_elements(log, end, manifest.width, geometry.nbytes * geometry.slotted)
+    named = np.union1d(named, np.array(misnamed, np.int64))
+    doubted = blank_rows(named[(named >= 0) & (named < size)], manifest.width)
     doubted["state"] = DAMAGED
     return _log_of(manifest, encode_log(manifest.seed, size, header, shards), [*rows, doubted], log)
 
@@ -162,15 +166,10 @@ def _word(log: bytes, position: int) -> int:
     return int(np.frombuffer(log, "<u8", 1, 8 * position)[0])
 
 
-def _intact_ops(log: bytes, record: Record, width: int) -> Iterator[list[Record]]:
-    op: list[Record] = []
+def _intact_records(log: bytes, record: Record, width: int) -> Iterator[Record]:
     view = memoryview(log)
     while following := decode_record(view, record.end, len(log), record.checksum, width):
-        record = following
-        op.append(record)
-        if not record.continues:
-            yield op
-            op = []
+        yield (record := following)
 
 
 def _shards_with_files(folder: Folder, geometry: Geometry, size: int) -> Iterator[int]:
@@ -180,54 +179,6 @@ def _shards_with_files(folder: Folder, geometry: Geometry, size: int) -> Iterato
                 folder.facts(name)
                 yield shard
                 break
-
-
-def _named_elements(log: bytes, start: int, width: int, size: int) -> Array:
-    """Return the elements that anything from `start` on may have changed.
-
-    Checksums are no help past a broken record, since each seeds the next. So this goes by looks,
-    and errs towards naming too many.
-    """
-    kind = row_dtype(width)
-    counts = dict(_likely_records(log, start, kind.itemsize))
-    # The start of a record may be what is damaged; it then begins where another ends.
-    ends = {start, *(at + RECORD.unpack_from(log, at)[0] for at in counts)}
-    named = [np.empty(0, np.int64)]
-    for at in ends | set(counts):
-        first = at + RECORD.size
-        room = (len(log) - first) // kind.itemsize
-        if room > 0:
-            rows = np.frombuffer(log, kind, room, first)
-            rows = rows[: counts.get(at) or _leading_rows(rows)]
-            named.append(rows["index"][rows["state"] != 0])  # Zeros do not name element 0.
-    indices = np.unique(np.concatenate(named))
-    return indices[(indices >= 0) & (indices < size)]
-
-
-def _likely_records(log: bytes, start: int, row_bytes: int) -> Iterator[tuple[int, int]]:
-    """Yield each position that looks like the start of a record, with its number of rows."""
-    stop = len(log) - RECORD.size + 1
-    for first in range(start, stop, BLOCK_BYTES):
-        found = np.ndarray(min(BLOCK_BYTES, stop - first), _RECORD_START, log, first, (1,))
-        places = np.flatnonzero((found["continues"] <= 1) & (found["length"] < 2**40))
-        found = found[places]
-        rows, notes = found["rows"].astype(np.int64), found["notes"].astype(np.int64)
-        logged = found["length"].astype(np.int64) - RECORD.size - CHECKSUM.size
-        logged -= notes + rows * row_bytes
-        # A record has rows or notes, and only with rows may values follow.
-        is_likely = np.where(rows > 0, (notes == 0) & (logged >= 0), logged == 0)
-        yield from zip((first + places[is_likely]).tolist(), rows[is_likely].tolist(), strict=True)
-
-
-def _leading_rows(rows: Rows) -> int:
-    """Count the rows up to and including the first that does not look like one."""
-    count = 1
-    while count < len(rows):
-        states = rows["state"][count - 1 : 2 * count]
-        if (odd := (states == 0) | (states > CLEARED)).any():
-            return count + int(odd.argmax())
-        count *= 2
-    return len(rows)
 
 
 def _log_of(manifest: Manifest, empty: bytes, blocks: list[Rows], old: bytes) -> bytes:

@@ -282,23 +282,17 @@ def test_a_log_that_is_cut_short_gives_the_state_before_the_cut(path, target, fo
     assert tags(rescue(path, target)) == [10, 11, 2, 3, 4, 5, 6, 7]
 
 
-def test_no_flipped_byte_of_the_log_brings_back_a_value_that_it_still_names(
-    path, target, form, long
-):
+def test_no_flipped_byte_of_the_log_brings_back_an_earlier_value(path, target, form, long):
     ends = with_unflushed_changes(path, form)
-    log, latest = (path / "log").read_bytes(), [10, 11, None, None, 14, 5, 6, 7]
-    row_bytes = 48 if form.ragged else 40
-    rows = {0: ends[0], 1: ends[1], 2: ends[2], 3: ends[2] + row_bytes, 4: ends[3]}
-    for position in range(0, len(log), 1 if long else 13):
+    log, latest = (path / "log").read_bytes(), [10, 11, None, None, 14]
+    naming_element_1 = ends[1] + 32
+    for position in [naming_element_1, *range(0, len(log), 1 if long else 29)]:
         (path / "log").write_bytes(log)
         flip(path / "log", position, 0x41)
         with warnings.catch_warnings(action="ignore"):
             found = tags(tastore.copy(path, target, skip_damaged=True, if_exists="replace"))
-        assert found[5:] == latest[5:], position
-        for index, record in rows.items():
-            # Where the damage is in the very bytes that name an element, nothing else does.
-            is_unnamed = 0 <= position - record - 32 < 8
-            assert found[index] in (latest[index], None, *[index] * is_unnamed), position
+        assert found[5:] == [5, 6, 7], position
+        assert all(found[i] in (tag, None) for i, tag in enumerate(latest)), position
 
 
 def test_a_zarr_json_that_contradicts_itself_is_not_trusted(path, target):

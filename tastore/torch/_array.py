@@ -1,0 +1,300 @@
+"""The TensorArray of tensors. The plain array keeps the values and the rules."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+import tastore
+from tastore._array.looking import resolve
+from tastore._model.dtypes import Array, as_dtype
+from tastore._model.errors import ClosedError, UnimplementedError
+from tastore._model.rows import as_index_array
+from tastore._model.shapes import PartialShape
+from tastore._rules.arguments import as_int, as_ints
+from tastore._storage.location import PathLike, local_location
+from tastore.torch._tensors import joined, to_tensor, torch_dtype
+from tastore.torch._tracker import Tracker
+
+
+class TensorArray(Dataset[Tensor]):
+    """A temporary `tastore.TensorArray` of tensors, which autograd differentiates.
+
+    The gradients are those of a list of tensors, over any number of backward passes; they pass
+    through files under `directory`, and never lock the size. They are first order only. A write
+    copies its value, and under ``torch.no_grad()`` detaches it. Tensors come back on the device
+    that they were written from.
+
+    It keeps the elements out of memory, but not what autograd saves of the ops around it. For
+    that, see `scan` and `offload`.
+    """
+
+    def __init__(
+        self,
+        dtype: Any,
+        size: Any = None,
+        dynamic_size: bool | None = None,
+        clear_after_read: bool | None = None,
+        tensor_array_name: str | None = None,
+        *,
+        infer_shape: bool = True,
+        element_shape: Any = None,
+        colocate_with_first_write_call: bool = True,
+        name: str | None = None,
+        directory: PathLike | None = None,
+    ) -> None:
+        torch_dtype(as_dtype(dtype), "a new temporary array")
+        location = None if directory is None else local_location(directory)
+        array = tastore.TensorArray(
+            dtype,
+            size,
+            dynamic_size,
+            clear_after_read,
+            tensor_array_name,
+            infer_shape=infer_shape,
+            element_shape=element_shape,
+            directory=location,
+        )
+        self._start(Tracker(array, location))
+
+    def _start(self, tracker: Tracker) -> None:
+        self._open_tracker: Tracker | None = tracker
+        self._where, self._dtype = tracker.where, tracker.dtype
+        self._is_lent = False  # Whether a scan may read the elements again in its backward.
+
+    @classmethod
+    def _of(cls, tracker: Tracker) -> Self:
+        array = cls.__new__(cls)
+        array._start(tracker)
+        return array
+
+    @property
+    def _tracker(self) -> Tracker:
+        if self._open_tracker is None:
+            raise ClosedError(f"Cannot use {self._where}: it has been closed.")
+        return self._open_tracker
+
+    @property
+    def _array(self) -> tastore.TensorArray:
+        return self._tracker.array
+
+    # What the array is
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
+
+    @property
+    def element_shape(self) -> PartialShape:
+        return self._array.element_shape
+
+    @property
+    def dynamic_size(self) -> bool:
+        return self._array.dynamic_size
+
+    @property
+    def clear_after_read(self) -> bool:
+        return self._array.clear_after_read
+
+    @property
+    def identical_element_shapes(self) -> bool:
+        return self._array.identical_element_shapes
+
+    @property
+    def tensor_array_name(self) -> str:
+        return self._array.tensor_array_name
+
+    @property
+    def handle(self) -> Self:
+        return self
+
+    @property
+    def flow(self) -> Tensor:
+        """A zero. Ops take effect when they are called, so no flow has to order them."""
+        return torch.zeros((), dtype=torch.float32)
+
+    # Writing
+
+    def write(self, index: Any, value: Any, name: str | None = None) -> Self:
+        """Give element `index` its value, once."""
+        position, value = as_int(index, "index", self._where), self._value(value)
+        self._array.write(position, value)
+        self._written_one(position, value)
+        return self
+
+    def scatter(self, indices: Any, value: Any, name: str | None = None) -> Self:
+        """Write ``value[k]`` at ``indices[k]``. `value` may be a list of differing tensors."""
+        chosen, values = as_ints(indices, "indices", self._where), self._values(value)
+        self._array.scatter(chosen, values)
+        self._written_many(chosen, values)
+        return self
+
+    def unstack(self, value: Any, name: str | None = None) -> Self:
+        """Write ``value[k]`` at k."""
+        values = self._values(value)
+        self._array.unstack(values)
+        if isinstance(values, Tensor | list):
+            self._written_many(np.arange(len(values)), values)
+        return self
+
+    def split(self, value: Any, lengths: Any, name: str | None = None) -> Self:
+        """Cut `value` along axis 0 into one piece per element."""
+        pieces, value = as_ints(lengths, "lengths", self._where), self._value(value)
+        self._array.split(value, pieces)
+        shape = tuple(getattr(value, "shape", ()))
+        self._tracker.written(
+            np.arange(len(pieces)), value, lambda sums: sums.take_pieces(pieces, shape)
+        )
+        return self
+
+    def append(self, value: Any) -> int:
+        """Write a new last element and return its index."""
+        value = self._value(value)
+        index = self._array.append(value)
+        self._written_one(index, value)
+        return index
+
+    def extend(self, values: Any) -> range:
+        """Append elements in one op, and return their consecutive indices."""
+        values = self._values(values)
+        indices = self._array.extend(values)
+        self._written_many(as_index_array(indices), values)
+        return indices
+
+    def identity(self) -> Self:
+        return self
+
+    # Reading
+
+    def read(self, index: Any, name: str | None = None) -> Tensor:
+        """Return one element, and clear it if `clear_after_read` is set."""
+        position = as_int(index, "index", self._where)
+        return self._one(position, self._array.read(position))
+
+    def gather(self, indices: Any, element_shape: Any = None, name: str | None = None) -> Tensor:
+        """Read the elements at `indices`, stacked along a new first axis."""
+        chosen = as_ints(indices, "indices", self._where)
+        return self._stacked(chosen, self._array.gather(chosen, element_shape))
+
+    def stack(self, name: str | None = None) -> Tensor:
+        """`gather` all elements."""
+        block = self._array.stack()
+        return self._stacked(np.arange(len(block)), block)
+
+    def concat(self, name: str | None = None) -> Tensor:
+        """Read all elements, joined along their first axis."""
+        array = self._array
+        if not len(array):
+            return to_tensor(array.concat())
+        value, lengths = tastore.raw_ops.TensorArrayConcatV3(
+            handle=array, flow_in=array.flow, dtype=array.dtype
+        )
+        return self._tracker.read(
+            np.arange(len(lengths)),
+            to_tensor(value),
+            lambda whole: torch.split(whole, lengths.tolist()),
+        )
+
+    def size(self, name: str | None = None) -> int:
+        return len(self)
+
+    def grad(self, source: str, flow: Any = None, name: str | None = None) -> "TensorArray":
+        raise UnimplementedError(
+            f"{self._where} has no gradient array: backward sends its gradients to the tensors "
+            "that were written. To keep them on disk, use tastore.torch.wrap(stored, source)."
+        )
+
+    def close(self, name: str | None = None) -> None:
+        """Remove the files, once no `scan` needs them. Backward still works afterwards."""
+        tracker, self._open_tracker = self._open_tracker, None
+        if tracker is not None and not self._is_lent:
+            tracker.array.close()
+
+    # Looking: these never clear, and raise on an unwritten element
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, key: Any) -> Any:
+        array = self._array
+        first, *rest = (key or (...,)) if isinstance(key, tuple) else (key,)
+        if first is Ellipsis:
+            first, rest = slice(None), [Ellipsis, *rest] if rest else []
+        # A part of an element is read alone only where it needs no gradient.
+        part_later = rest if self._tracker.is_active() else []
+        part_now = [] if part_later else rest
+        if not isinstance(first, slice | list | range | tuple) and np.ndim(first) == 0:
+            index = as_int(first, "An index", self._where)
+            index += len(array) if -len(array) <= index < 0 else 0
+            element = self._one(index, array[(index, *part_now) if part_now else index])
+            return element[tuple(part_later)] if part_later else element
+        indices = as_index_array(resolve(array._handle, first, len(array)))
+        block = array[(indices, *part_now)]
+        if isinstance(block, list):
+            elements = map(self._one, indices.tolist(), block)
+            return [element[tuple(part_later)] if part_later else element for element in elements]
+        stacked = self._stacked(indices, block)
+        if part_later and len(stacked):
+            return torch.stack([element[tuple(part_later)] for element in stacked])
+        return stacked[(slice(None), *part_later)] if part_later else stacked
+
+    def __getitems__(self, indices: Any) -> list[Tensor]:
+        """A batched fetch, for DataLoader."""
+        array = self._array
+        chosen = as_index_array(resolve(array._handle, list(indices), len(array))).tolist()
+        return list(map(self._one, chosen, array.__getitems__(chosen)))
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self._one(index, value) for index, value in enumerate(self._array))
+
+    def __repr__(self) -> str:
+        if self._open_tracker is None:
+            return "<tastore.torch.TensorArray, closed>"
+        return f"<tastore.torch.TensorArray of {self._array!r}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from tastore.torch._wrap import wrap  # That module builds on this one.
+
+        if self._tracker.tokens.items:
+            raise UnimplementedError(
+                f"Cannot pickle or copy {self._where}: its elements are part of an autograd "
+                "graph, which cannot go along. Write them detached, or under torch.no_grad()."
+            )
+        return wrap, (self._array,)
+
+    def _value(self, value: Any) -> Any:
+        value = joined(list(value) if isinstance(value, TensorArray) else value, self._where)
+        self._tracker.check_writable(value)
+        return value
+
+    def _values(self, value: Any) -> Any:
+        """Keep separate tensors separate, so that one that is never read gets no gradient."""
+        is_array = hasattr(value, "shape") and getattr(value, "dtype", None) != np.dtype(object)
+        if is_array or isinstance(value, str | bytes) or not isinstance(value, Iterable):
+            return self._value(value)
+        return [self._value(item) for item in value]
+
+    def _written_one(self, index: int, value: Any) -> None:
+        self._tracker.written(np.array([index]), value, lambda sums: sums.take(index))
+
+    def _written_many(self, indices: Array, values: Any) -> None:
+        if isinstance(values, list):
+            for index, value in zip(indices.tolist(), values, strict=True):
+                self._written_one(index, value)
+        else:
+            self._tracker.written(indices, values, lambda sums: sums.take_rows(indices))
+
+    def _one(self, index: int, value: Array) -> Tensor:
+        return self._tracker.read(np.array([index]), to_tensor(value), lambda whole: [whole])
+
+    def _stacked(self, indices: Array, block: Array) -> Tensor:
+        return self._tracker.read(indices, to_tensor(block), lambda rows: rows)

@@ -1,0 +1,146 @@
+"""A loop whose backward pass needs the memory of one step."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tastore._model.errors import DTypeError, UnimplementedError
+from tastore._storage.location import PathLike, local_location
+from tastore.torch import _internals
+from tastore.torch._ambient import Ambient
+from tastore.torch._columns import Columns
+from tastore.torch._feeds import Feeds
+from tastore.torch._frames import Frames
+from tastore.torch._internals import tree_leaves, tree_map
+from tastore.torch._nodes import empty_token, refuse_second_order
+from tastore.torch._params import Params
+from tastore.torch._replay import Tape
+from tastore.torch._step import Step, as_leaves, check_leaves, needing_gradient, run_step
+
+
+def scan(
+    step: Step,
+    init: Any,
+    xs: Any = None,
+    *,
+    length: int | None = None,
+    params: Any = (),
+    directory: PathLike | None = None,
+) -> tuple[Any, Any]:
+    """Run ``carry, y = step(carry, x)`` for each `x` in `xs`, and return ``(carry, ys)``.
+
+    The gradients are those of the plain loop, to first order. Each carry goes to a file under
+    `directory`, and backward runs `step` again, with torch's random numbers, autocast and the
+    buffers of the modules in `params` as they were. So memory is flat in the length, if `xs` is on
+    disk and the loss is in the carry or in another `scan` over `ys`.
+
+    Parameters
+    ----------
+    step
+        It runs twice, so it should have no other effect than its result.
+    init
+        The first carry: a tensor, a number or None, or a tuple of those.
+    xs
+        A tensor or a TensorArray, which is not cleared, or a tuple of those. Without it, `x` is
+        None and `length` counts the steps.
+    params
+        The modules and outside tensors that `step` uses and that need a gradient.
+
+    Returns
+    -------
+    carry, ys
+        `ys` is a TensorArray that does not clear, a tuple of them if `y` is a tuple, or None if
+        `y` is None. After no steps it is one empty TensorArray.
+
+    Raises
+    ------
+    InvalidArgumentError
+        If `step` uses a tensor that needs a gradient and is not in `params`. In backward, if
+        `params` or `xs` have changed, or `step` gives another result than it did.
+    """
+    if not callable(step):
+        raise DTypeError(f"The step of scan must be a function, got {step!r:.80}.")
+    check_leaves(init, "The init")
+    location = None if directory is None else local_location(directory)
+    feeds, declared = Feeds(xs, length, location), Params(params)
+    columns = Columns(feeds.length, location)
+    starts = needing_gradient(init)
+    if not feeds.length:
+        return init, columns.results(None)
+    is_differentiable = torch.is_grad_enabled() and (
+        needing_gradient([starts, declared.tensors]) or any(feed.sources for feed in feeds.all)
+    )
+    carry = as_leaves(init)
+    if not is_differentiable:
+        for number in range(feeds.length):
+            x = feeds.nest([feed.at(number) for feed in feeds.all])
+            carry, y, _ = run_step(step, carry, x, declared)
+            columns.write(number, y)
+        return as_leaves(carry), columns.results(None)
+
+    carry, tape = _record(step, carry, feeds, columns, declared, location)
+    ends = needing_gradient(carry)
+    if not ends and not any(column.tracked.any() for column in columns.all):
+        return carry, columns.results(None)
+    outputs = iter(_Scan.apply(tape, ends, *starts, *tape.sources()))  # type: ignore[no-untyped-call]
+    carry = tree_map(lambda leaf: next(outputs) if needing_gradient(leaf) else leaf, carry)
+    return carry, columns.results(list(outputs))
+
+
+def _record(
+    step: Step, carry: Any, feeds: Feeds, columns: Columns, params: Params, directory: str | None
+) -> tuple[Any, Tape]:
+    """Run the steps. Each builds its graph, to show what it depends on, and drops it."""
+    ambient, frames = Ambient(params.modules, params.tensors), Frames(directory)
+    used: set[int] = set()
+    with ambient.autocast():
+        for number in range(feeds.length):
+            xs = [feed.at(number) for feed in feeds.all]
+            arguments = [leaf for leaf in tree_leaves(carry) + xs if isinstance(leaf, Tensor)]
+            for leaf in needing_gradient(arguments):
+                leaf.register_hook(_refuse_escape)  # type: ignore[no-untyped-call]
+            with ambient.recording(arguments) as before:
+                outcome = run_step(step, carry, feeds.nest(xs), params)
+            kept = [x if feed.may_vanish else None for feed, x in zip(feeds.all, xs, strict=True)]
+            frames.append((carry, kept, before))
+            columns.write(number, outcome.y)
+            used.update(outcome.used)
+            carry = as_leaves(outcome.carry)
+            del outcome  # Or the graphs of two steps would be alive at once.
+    frames.append((carry,))
+    return carry, Tape(step, feeds, columns, params, ambient, frames, sorted(used))
+
+
+def _refuse_escape(gradient: Tensor) -> NoReturn:
+    raise UnimplementedError(
+        "Cannot differentiate a tensor that left the step of a scan by a side effect: its "
+        "gradient would stop at that step. Return it in the carry or in y."
+    )
+
+
+class _Scan(torch.autograd.Function):
+    """One node for the whole loop. Its outputs are the last carry, and a token for each column."""
+
+    @staticmethod
+    def forward(ctx: Any, tape: Tape, ends: list[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.tape, ctx.end_count = tape, len(ends)
+        ctx.sums = [column.sums for column in tape.columns.all]
+        return (*(end.detach() for end in ends), *(empty_token() for _ in ctx.sums))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_second_order()
+        carry_grads = list(grads[: ctx.end_count])
+        if all(grad is None for grad in carry_grads) and all(sums.is_empty() for sums in ctx.sums):
+            return (None,) * len(ctx.needs_input_grad)
+        if ctx.tape is None:
+            raise UnimplementedError(
+                "Cannot run backward through a scan a second time: its carries have been freed. "
+                "Pass retain_graph=True to the earlier backward."
+            )
+        found = ctx.tape.backward(carry_grads)
+        if not _internals.pass_retains_graph():
+            ctx.tape = None
+        return (None, None, *found)

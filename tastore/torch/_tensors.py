@@ -1,0 +1,75 @@
+"""From elements, NumPy arrays and nested lists to tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+import tastore
+from tastore._array.streaming import read_block
+from tastore._model.dtypes import Array, DType, dtype_name, is_small_float
+from tastore._model.errors import DTypeError, ShapeError, UnimplementedError
+
+CPU = torch.device("cpu")
+
+
+def torch_dtype(dtype: DType, where: str) -> torch.dtype:
+    found = getattr(torch, dtype_name(dtype), None)
+    if not isinstance(found, torch.dtype):
+        raise DTypeError(
+            f"Cannot use {where} with PyTorch, which has no dtype {dtype_name(dtype)}. "
+            "The plain tastore.TensorArray gives such elements as NumPy arrays."
+        )
+    return found
+
+
+def has_gradients(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def to_tensor(array: Array) -> Tensor:
+    """Return a tensor that shares the memory of `array`."""
+    if is_small_float(array.dtype):
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(
+            getattr(torch, array.dtype.name)
+        )
+    return torch.from_numpy(array)
+
+
+def stream_one(array: tastore.TensorArray, index: int) -> Tensor:
+    """Return ``array[index]`` without mapping its file, whose pages would count as memory."""
+    block = read_block(array._handle, range(index, index + 1))
+    return to_tensor(block[0] if isinstance(block, list) else block[0, ...])
+
+
+def joined(value: Any, where: str) -> Any:
+    """Stack nested lists that hold tensors, which NumPy would cut off from their gradients."""
+    if isinstance(value, Tensor):
+        refuse_tangent(value, where)
+    if not isinstance(value, list | tuple):
+        return value
+    items = [joined(item, where) for item in value]
+    tensors = [item for item in items if isinstance(item, Tensor)]
+    if not tensors:
+        return value
+    like = tensors[0]
+    exact = like.dtype if has_gradients(like.dtype) else None
+    try:
+        return torch.stack(
+            [
+                item
+                if isinstance(item, Tensor)
+                else torch.as_tensor(item, dtype=exact, device=like.device)
+                for item in items
+            ]
+        )
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise ShapeError(f"Cannot make one tensor of this list for {where}: {error}") from None
+
+
+def refuse_tangent(tensor: Tensor, where: str) -> None:
+    if unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+        raise UnimplementedError(
+            f"Cannot keep a forward-mode tangent in {where}. Use backward or torch.autograd.grad."
+        )

@@ -1,0 +1,22 @@
+import gc
+import sys
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_on_one_thread():
+    torch = sys.modules["torch"]
+    threads = torch.get_num_threads()
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def no_collector():
+    """Files must go by reference counts alone: the collector knows nothing of full disks."""
+    gc.disable()
+    yield
+    gc.enable()

@@ -1,0 +1,104 @@
+"""The private PyTorch APIs still do what the package relies on."""
+
+import weakref
+from collections import namedtuple
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+
+from tastore.torch import _internals
+from tests.pytorch.support import leaf
+
+
+def during_backward(action, **options):
+    x = leaf()
+    x.register_hook(lambda gradient: action() and None)
+    (x * 2).backward(**options)
+
+
+def test_each_backward_pass_has_its_own_number_and_gets_it_back_after_a_nested_one():
+    seen = []
+
+    def nested():
+        seen.append(_internals.current_pass())
+        with torch.enable_grad():
+            during_backward(lambda: seen.append(_internals.current_pass()))
+        seen.append(_internals.current_pass())
+
+    during_backward(nested)
+    during_backward(lambda: seen.append(_internals.current_pass()))
+    assert seen[0] == seen[2]
+    assert len({*seen, _internals.current_pass()}) == 4
+
+
+def test_a_callback_runs_after_the_pass():
+    events = []
+
+    def queue():
+        _internals.after_pass(lambda: events.append("after"))
+        events.append("during")
+
+    during_backward(queue)
+    assert events == ["during", "after"]
+
+
+def test_a_failed_pass_drops_its_callbacks(no_collector):
+    alive = weakref.WeakSet()
+
+    def queue_and_fail():
+        def callback():
+            pass
+
+        alive.add(callback)
+        _internals.after_pass(callback)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        during_backward(queue_and_fail)
+    assert not alive
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_a_pass_tells_whether_it_retains_the_graph(retain):
+    seen = []
+    during_backward(lambda: seen.append(_internals.pass_retains_graph()), retain_graph=retain)
+    assert seen == [retain]
+
+
+def test_node_numbers_tell_older_nodes_from_newer_ones():
+    older = leaf() * 2
+    mark = _internals.next_node_number()
+    newer = older * 2
+    assert _internals.node_number(older.grad_fn) < mark <= _internals.node_number(newer.grad_fn)
+
+
+def test_a_change_through_a_view_counts_for_its_base():
+    base = torch.zeros(3)
+    view, before = base[1:][1:], _internals.version(base)
+    view += 1
+    assert _internals.version(base) > before
+    assert _internals.view_base(view) is _internals.view_base(base) is base
+    with torch.inference_mode():
+        assert _internals.version(torch.zeros(1)) == 0
+
+
+def test_suspended_hooks_see_nothing_and_come_back():
+    x = leaf() * 1
+    x.retain_grad()
+    x.register_hook(lambda gradient: gradient * 10)
+    with _internals.hooks_suspended(x):
+        assert torch.autograd.grad(x * 2, x)[0] == 2
+    assert x.grad is None
+    assert torch.autograd.grad(x * 2, x)[0] == 20
+
+
+def test_trees_keep_their_containers_and_take_none_as_a_leaf():
+    tree = (namedtuple("Pair", "a b")(1, None), {"c": [2]})
+    leaves, structure = _internals.tree_flatten(tree)
+    assert leaves == _internals.tree_leaves(tree) == [1, None, 2]
+    assert _internals.tree_unflatten(leaves, structure)[0].a == 1
+    assert _internals.tree_map(str, tree) == (("1", "None"), {"c": ["2"]})
+    assert len({structure, _internals.tree_flatten(tree)[1]}) == 1

@@ -1,0 +1,97 @@
+import pickle
+
+import numpy as np
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+
+import tastore
+from tastore.torch import scan, wrap
+from tests.pytorch.support import assert_close, gradients, leaf
+
+
+@pytest.fixture
+def table(path):
+    with tastore.create(path, "float64", element_shape=[2]) as stored:
+        stored.extend(np.arange(8.0).reshape(4, 2))
+        yield stored
+
+
+def sums(table):
+    return table.grad("loss").stack()[:, 0].tolist()
+
+
+def test_all_bfloat16_bit_patterns_come_back(path):
+    bits = torch.arange(-(2**15), 2**15, dtype=torch.int16).reshape(256, 256)
+    with tastore.create(path, torch.bfloat16, element_shape=[256]) as stored:
+        stored.extend(bits.view(torch.bfloat16))
+    wrapped = wrap(tastore.open(path))
+    for result in (wrapped.stack(), wrapped[:], torch.stack(list(wrapped))):
+        assert result.dtype == wrapped.dtype == torch.bfloat16
+        assert torch.equal(result.view(torch.int16), bits)
+
+
+def test_without_a_source_nothing_needs_a_gradient(table):
+    assert_close(wrap(table)[1], torch.tensor([2.0, 3.0], dtype=torch.float64))
+    assert not wrap(table).stack().requires_grad
+    assert table.grad_sources() == []
+
+
+def test_backward_adds_into_the_stored_gradient_pass_after_pass(table):
+    wrapped = wrap(table, "loss")
+    loss = wrapped.gather([0, 0, 1]).sum() + 10 * wrapped[-1, 0]
+    assert table.dynamic_size
+    loss.backward(retain_graph=True)
+    assert sums(table) == [2, 1, 0, 10]
+    loss.backward()
+    assert sums(tastore.open(table.path)) == [4, 2, 0, 20]
+    assert wrapped.grad("loss").read(3).tolist() == [20, 0]
+    table.drop_grad("loss")
+    wrapped.read(2).sum().backward()
+    assert sums(table) == [0, 0, 1, 0]
+
+
+def test_stored_gradients_are_those_of_tensors_in_every_form(path, form):
+    values = [torch.from_numpy(form.value(tag)).requires_grad_() for tag in range(4)]
+    with form.create(path) as stored:
+        stored.extend(values)
+        wrapped = wrap(stored, "loss")
+        (wrapped.concat().sin().sum() + sum(x.square().sum() for x in wrapped[1:3])).backward()
+        loss = torch.cat(values).sin().sum() + sum(x.square().sum() for x in values[1:3])
+        assert_close(list(wrapped.grad("loss")), gradients(loss, values))
+
+
+def test_asking_for_other_gradients_adds_nothing(table):
+    wrapped, w = wrap(table, "loss"), leaf()
+    total, _ = scan(lambda total, x: (total + (x * w).sum(), None), 0, wrapped, params=w)
+    loss = total + (wrapped[0] * w).sum()
+    assert gradients(loss, w, retain_graph=True) == (29,)
+    assert table.grad_sources() == []
+    loss.backward()
+    assert sums(table) == pytest.approx([2 * w.item()] + [w.item()] * 3)
+
+
+def test_a_pickle_keeps_the_source(table):
+    pickle.loads(pickle.dumps(wrap(table, "loss")))[2].sum().backward()
+    assert sums(table) == [0, 0, 1, 0]
+
+
+def test_writes_reach_the_stored_array_unless_they_would_lose_a_gradient(table):
+    wrapped = wrap(table)
+    assert wrapped.append(torch.ones(2)) == 4
+    with pytest.raises(tastore.InvalidArgumentError, match="detach"):
+        wrapped.append(leaf(2))
+    assert len(table) == 5
+
+
+def test_wrap_refuses_what_cannot_work(table):
+    with pytest.raises(tastore.InvalidArgumentError, match="read-only"):
+        wrap(tastore.open(table.path), "loss")
+    with pytest.raises(tastore.InvalidArgumentError, match="only floats"):
+        wrap(tastore.TensorArray("int32", 1), "loss")
+    with pytest.raises(tastore.InvalidArgumentError, match="no dtype bytes"):
+        wrap(tastore.TensorArray("bytes", 1))
+    with pytest.raises(tastore.InvalidArgumentError, match=r"tastore\.open"):
+        wrap(table.path)

@@ -20,7 +20,7 @@ from tastore._storage import system
 
 PARQUET_MAGIC, IPC_FILE_MAGIC, IPC_STREAM_MAGIC = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _PARQUET_BUFFER_BYTES = 2**20
-_PARQUET_BYTES_PER_VALUE = 12  # The widest value, and its two levels.
+_PARQUET_OVERHEAD = 2  # Decoding keeps two levels beside each value.
 _HUGGING_FACE_ROWS = 256
 _IN_MEMORY = "the Arrow data"
 
@@ -98,8 +98,10 @@ def table_of(data: Any) -> Table:
         array = pa.array(data)
         is_batch = pa.types.is_struct(array.type) and not is_nested(array.type)
         return table_of(pa.RecordBatch.from_struct_array(array) if is_batch else array)
-    if hasattr(data, "with_format"):  # A Hugging Face dataset; its own table ignores a shuffle.
-        data = data.with_format("arrow").iter(_HUGGING_FACE_ROWS)
+    if hasattr(data, "with_format") and hasattr(data, "iter"):
+        # A Hugging Face dataset. Its own table knows nothing of a shuffle or a selection.
+        data = data.with_format("arrow")
+        return table_of(data.iter(_HUGGING_FACE_ROWS) if data else data[:0])
     if hasattr(data, "to_batches"):  # A dataset or a scanner.
         schema = getattr(data, "projected_schema", None) or data.schema
         return table_of(pa.RecordBatchReader.from_batches(schema, data.to_batches()))
@@ -161,24 +163,26 @@ def _table_of_parquet(where: str, opened: Callable[[], pq.ParquetFile]) -> Table
     def chunks(name: str) -> Iterator[pa.Array]:
         with reading(where, "Parquet"):
             file = opened()
+            step = 1
             for group in range(file.num_row_groups):
-                step = _rows_per_batch(file.metadata.row_group(group), name)
-                for batch in file.iter_batches(step, [group], [name], use_threads=False):
-                    yield batch.column(name)
+                # Not the column's own metadata: pyarrow aborts the process if that is damaged.
+                sizes = file.metadata.row_group(group)
+                most = _rows_within_budget(sizes.num_rows, sizes.total_byte_size)
+                for batch in file.iter_batches(min(step, most), [group], [name], use_threads=False):
+                    column = batch.column(name)
+                    yield column
+                    # Encoded sizes can hide any expansion, so each batch is sized by the last.
+                    nbytes = _PARQUET_OVERHEAD * column.get_total_buffer_size()
+                    step = min(most, 4 * step, _rows_within_budget(len(column), nbytes))
+                    file.reader.set_batch_size(step)
 
     with reading(where, "Parquet"):
         file = opened()
         return Table(where, "Parquet", file.schema_arrow, file.metadata.num_rows, chunks)
 
 
-def _rows_per_batch(group: pq.RowGroupMetaData, name: str) -> int:
-    parts = (group.column(at) for at in range(group.num_columns))
-    nbytes = sum(
-        max(part.total_uncompressed_size, _PARQUET_BYTES_PER_VALUE * part.num_values)
-        for part in parts
-        if f"{part.path_in_schema}.".startswith(f"{name}.")
-    )
-    return int(np.clip(BLOCK_BYTES * group.num_rows // max(1, nbytes), 1, BLOCK_ROWS))
+def _rows_within_budget(row_count: int, nbytes: int) -> int:
+    return max(1, min(BLOCK_ROWS, BLOCK_BYTES * row_count // max(1, nbytes)))
 
 
 def _table_of_ipc(file: str, is_stream: bool) -> Table:

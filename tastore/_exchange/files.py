@@ -12,7 +12,7 @@ from tastore._array import stored
 from tastore._array.handle import Handle
 from tastore._array.tensor_array import TensorArray
 from tastore._exchange import arrow_files, arrow_sources, npy_format, numpy_files, zarr_files
-from tastore._exchange.importing import Incoming, import_array, pickled, reading
+from tastore._exchange.importing import Incoming, import_array, pickled, reading, refuse_column
 from tastore._exchange.targets import IsOwnKind, staged_target
 from tastore._model.dtypes import dtype_name, is_small_float
 from tastore._model.errors import InvalidArgumentError
@@ -60,7 +60,7 @@ def import_file(source: str, path: str, column: str | None, **options: Any) -> T
     location = _local(source, "import from")
     # As plain Zarr it would be only the last flush, with zeros for holes and bytes for tensors.
     if os.path.isdir(location) and is_array(location):
-        _refuse_column(location, column)
+        refuse_column(location, column)
         return stored.copy(location, path, **options)
     if not is_url(path) and Path(local_location(path)) in Path(location).parents:
         raise InvalidArgumentError(
@@ -79,7 +79,7 @@ def _incoming_file(file: str, column: str | None, dtype: Any, opened: ExitStack)
     with open(file, "rb") as stream:
         magic = stream.read(len(npy_format.MAGIC))
     if magic == npy_format.MAGIC:
-        _refuse_column(file, column)
+        refuse_column(file, column)
         return numpy_files.incoming_rows(numpy_files.member_of_file(file), dtype)
     if magic.startswith(_TABLE_MAGICS):
         return arrow_sources.incoming_tables([arrow_sources.table_of_file(file)], column, dtype)
@@ -113,13 +113,8 @@ def _incoming_folder(folder: str, column: str | None, dtype: Any, opened: ExitSt
         raise InvalidArgumentError(
             f"Cannot import {folder}: it is not Zarr, and has no .npy, Parquet or Arrow files."
         )
-    _refuse_column(folder, column)
+    refuse_column(folder, column)
     return numpy_files.incoming_elements(list(map(numpy_files.member_of_file, arrays)), dtype)
-
-
-def _refuse_column(where: str, column: str | None) -> None:
-    if column is not None:
-        raise InvalidArgumentError(f"Cannot import {where}: it has no columns. Leave out --column.")
 
 
 def export_file(ta: TensorArray, target: str, force: bool, progress: bool) -> int:
@@ -133,9 +128,14 @@ def export_file(ta: TensorArray, target: str, force: bool, progress: bool) -> in
             f"Cannot tell the format of {target}. End it with {', '.join(_FORMATS)}, or with / "
             "for a folder of .npy files."
         )
-    if Path(handle.location) in location.parents or not location.name:
+    if (
+        Path(handle.location) in location.parents
+        or location in Path(handle.location).parents
+        or not location.name
+    ):
         raise InvalidArgumentError(
-            f"Cannot export {handle.where} to {location}. Choose a path outside the array."
+            f"Cannot export {handle.where} to {location}: one lies inside the other. Choose "
+            "another path."
         )
     size = len(ta)
     with (

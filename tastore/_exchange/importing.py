@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tastore._array.building import building, open_built
+from tastore._array.copying import check_options
 from tastore._array.handle import Handle
 from tastore._array.opening import new_manifest
 from tastore._array.tensor_array import TensorArray
@@ -48,6 +49,7 @@ def import_array(
     **options: Any,
 ) -> TensorArray:
     """Build an array from `incoming`. It appears at `path` only once it is complete."""
+    check_options(location_of(path), options)
     defaults = dict(incoming.options)
     if "element_shape" in options:  # Or a stacked source could not be made ragged by its shape.
         defaults.pop("identical_element_shapes", None)
@@ -92,6 +94,11 @@ def choose(where: str, noun: str, column: Any, names: Sequence[str], likely: Seq
     raise InvalidArgumentError(
         f"Cannot import {where}: {problem}. Choose one of {listed} with column=."
     )
+
+
+def refuse_column(where: str, column: str | None) -> None:
+    if column is not None:
+        raise InvalidArgumentError(f"Cannot import {where}: it has no columns. Leave out --column.")
 
 
 def pickled(where: str) -> InvalidArgumentError:

@@ -5,6 +5,7 @@ import math
 import re
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from tastore._array.attrs import as_attrs
 from tastore._array.handle import Handle
 from tastore._array.streaming import read_block
 from tastore._exchange.exporting import common_shape
-from tastore._exchange.importing import Incoming, Piece, choose, pickled, reading
+from tastore._exchange.importing import Incoming, Piece, choose, pickled, reading, refuse_column
 from tastore._model.dtypes import (
     BYTES,
     SMALL_FLOATS,
@@ -86,15 +87,9 @@ def _open_array(location: str, column: Any) -> "zarr.Array[Any]":
         with warnings.catch_warnings(action="ignore"):  # About stray files and unsettled specs.
             node = zarr.open(store, mode="r")
             if isinstance(node, zarr.Group):
-                names = [] if column is None else [column] * (column in node)
-                names = names or sorted(
-                    name for name, child in node.members(None) if isinstance(child, zarr.Array)
-                )
-                node = node[choose(location, "array", column, names, names)]
-                if isinstance(node, zarr.Group):
-                    raise DTypeError(f"Cannot import {column!r} of {location}: it is a group.")
-            elif column is not None:
-                choose(location, "column", column, [], [])
+                node = _member(node, location, column)
+            else:
+                refuse_column(location, column)
             description = node.metadata.to_dict() | {"attributes": None, "dimension_names": None}
     except ValueError as error:
         if type(error) is ValueError and _PICKLE_CODEC.search(str(error)):
@@ -104,6 +99,14 @@ def _open_array(location: str, column: Any) -> "zarr.Array[Any]":
     if _PICKLE_CODEC.search(repr(description)) or "Pickle(" in repr(description):
         raise pickled(location)
     return node
+
+
+def _member(group: zarr.Group, location: str, column: Any) -> "zarr.Array[Any]":
+    # A named array first, since listing fails on a sibling whose type zarr lacks.
+    if column is not None and isinstance(named := group.get(column), zarr.Array):
+        return named
+    arrays = {name: node for name, node in group.members(None) if isinstance(node, zarr.Array)}
+    return arrays[choose(location, "array", column, sorted(arrays), list(arrays))]
 
 
 def _dtype(array: "zarr.Array[Any]") -> DType:
@@ -133,18 +136,25 @@ def export_zarr(handle: Handle, size: int, target: Path, advance: Advance) -> No
     if stored != dtype:
         attrs[_OWN_ATTRIBUTE] = {"dtype": dtype_name(dtype)}
     step = max(1, min(size, BLOCK_BYTES // _row_bytes(shape, dtype), 4 * BLOCK_ROWS))
-    with warnings.catch_warnings(action="ignore"):  # That the spec for bytes is not settled.
-        array = zarr.create_array(
-            target,
-            shape=(size, *shape),
-            chunks=(step, *(max(1, dim) for dim in shape)),
-            dtype="variable_length_bytes" if dtype.kind == "O" else stored,
-            attributes=attrs,
-            # Or a chunk of -0.0 could be left out as equal to the fill value.
-            config={"write_empty_chunks": True},
-        )
-    for start in range(0, size, step):
-        block = np.asarray(read_block(handle, range(start, min(size, start + step))))
-        if block.size:
-            array[start : start + len(block)] = block.view(stored) if stored != dtype else block
-        advance(len(block))
+    # Zarr writes on threads of its own, which Ctrl-C does not stop. Leaving this block waits for
+    # them, or they would bring back a half-made target that has just been removed.
+    with ThreadPoolExecutor(1) as writer:
+        with warnings.catch_warnings(action="ignore"):  # That the spec for bytes is not settled.
+            array = writer.submit(
+                zarr.create_array,
+                target,
+                shape=(size, *shape),
+                chunks=(step, *(max(1, dim) for dim in shape)),
+                dtype="variable_length_bytes" if dtype.kind == "O" else stored,
+                attributes=attrs,
+                # Or a chunk of -0.0 could be left out as equal to the fill value.
+                config={"write_empty_chunks": True},
+            ).result()
+        for start in range(0, size, step):
+            stop = min(size, start + step)
+            block = read_block(handle, range(start, stop))
+            values = np.stack(block) if isinstance(block, list) else block
+            if values.size:
+                values = values if stored == dtype else values.view(stored)
+                writer.submit(array.__setitem__, slice(start, stop), values).result()
+            advance(stop - start)

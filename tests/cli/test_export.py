@@ -75,6 +75,15 @@ def test_ragged_arrays_come_back(cli, target, shapes):
     assert_all_same(tastore.open("new"), elements)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("documents", [["né", ""], [b"a\0b", b""]])
+def test_documents_of_undeclared_shape_come_back(cli, target, documents):
+    tastore.create("old", type(documents[0])).extend(documents)
+    cli("export", "old", target)
+    cli("import", target, "new")
+    assert [element.item() for element in tastore.open("new")] == documents
+
+
 @pytest.mark.parametrize("target", ["out.npy", "out.zarr"])
 def test_one_array_needs_one_shape(cli, target):
     ta = tastore.create("old", "int8")
@@ -134,9 +143,10 @@ def test_force_never_removes_something_of_another_kind(cli):
     Path("file").write_text("a")
     Path("file.zarr").write_text("a")
     before = file_bytes(".")
-    for target in [*os.listdir(), "."]:
+    for target in os.listdir():
         assert "never replaced" in cli.fails("export", "old", target, "--force")
-    assert "outside" in cli.fails("export", "old", "old/attrs.arrow", "--force")
+    for target in ["old/attrs.arrow", "."]:
+        assert "inside the other" in cli.fails("export", "old", target, "--force")
     assert file_bytes(".") == before
 
 

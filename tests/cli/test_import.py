@@ -200,6 +200,18 @@ def test_a_flipped_byte_in_a_file_with_checksums_is_noticed(cli, name):
     assert "CRC" in cli.fails("import", name, "new")
 
 
+def test_damaged_parquet_metadata_never_aborts_the_process(cli):
+    tastore.create("old", "float32").extend([np.ones((2, 2))])
+    cli("export", "old", "a.parquet")
+    whole = Path("a.parquet").read_bytes()
+    footer = len(whole) - 8 - int.from_bytes(whole[-8:-4], "little")
+    statuses = set()
+    for at in range(footer, footer + 120):
+        Path("a.parquet").write_bytes(whole[:at] + bytes([whole[at] ^ 2]) + whole[at + 1 :])
+        statuses.add(cli.run("import", "a.parquet", "new", "--force").status)
+    assert statuses == {0, 2}
+
+
 def test_what_cannot_be_elements_is_explained(cli):
     np.save("scalar.npy", 1.0)
     np.save("records.npy", np.zeros(2, "i4,f4"))

@@ -142,6 +142,16 @@ def test_hugging_face_arrays_declare_their_shape(path, shape, rows, layout):
     assert ta[0].shape[1] == 2
 
 
+def test_a_hugging_face_dataset_in_its_selected_order(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    features = datasets.Features(x=datasets.Array2D((None, 2), "int8"))
+    rows = [[[1, 2]], [[3, 4], [5, 6]]]
+    dataset = datasets.Dataset.from_dict({"x": rows}, features=features)
+    ta = tastore.from_arrow(dataset.select([1, 0]), tmp_path / "a")
+    assert (ta.element_shape, listed(ta)) == ((None, 2), rows[::-1])
+    assert len(tastore.from_arrow(dataset.select([]), tmp_path / "b")) == 0
+
+
 def test_the_only_list_column_needs_no_name(path):
     table = pa.table({"id": [7], "text": ["a"], "tokens": [[1, 2]], "spans": [[{"a": 1}]]})
     assert listed(tastore.from_arrow(table, path)) == [[1, 2]]
@@ -174,6 +184,11 @@ def test_create_options_apply(path):
     ta = tastore.from_arrow(pa.array([[1, 2, 3, 4]]), path, attrs={"a": 1}, **options)
     assert_same(ta[:], np.array([[[1, 2], [3, 4]]], np.float16))
     assert (ta.attrs["a"], ta.append(np.ones((2, 2)))) == (1, 1)
+
+
+def test_an_unknown_option_is_refused(path):
+    with pytest.raises(tastore.InvalidArgumentError, match="unknown options"):
+        tastore.from_arrow(pa.array([1]), path, temporary=True)
 
 
 def test_a_lossy_cast_and_a_wrong_shape_are_refused(path):

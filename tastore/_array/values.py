@@ -131,7 +131,7 @@ def as_values(value: Any, dtype: DType, where: str) -> Values:
     """Understand an array-like by its first axis, and any other iterable by its items."""
     if isinstance(value, Mapping | Set):
         raise DTypeError(
-            f"Cannot take elements for {where} from a {type(value).__name__}: pass a list, in order."
+            f"Cannot take elements for {where} from a {type(value).__name__}: pass a list."
         )
     is_array_of_arrays = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
     shape = getattr(value, "shape", None)

@@ -51,7 +51,7 @@ class CharacterRnn(tf.Module):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=150, help="training steps")
+    parser.add_argument("--steps", type=int, default=100, help="training steps")
     parser.add_argument("--length", type=int, default=48, help="bytes in a sequence")
     options = parser.parse_args()
     length = options.length

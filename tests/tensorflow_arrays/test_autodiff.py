@@ -358,6 +358,19 @@ def test_a_jacobian_is_right(traced, vectorized):
     assert run(floats(), tf.constant(X)).numpy().tolist() == [[3, 0, 0], [4, 4, 0], [9, 0, 6]]
 
 
+def test_a_vectorized_jacobian_over_a_traced_loop_is_right():
+    @tf.function
+    def program(ta, x):
+        for step in tf.range(3):
+            ta = ta.write(step, x[step] ** 2)
+        return ta.stack() * ta.read(0)
+
+    x = tf.Variable(X)
+    with tf.GradientTape() as tape:
+        result = program(floats(), x)
+    assert tape.jacobian(result, x).numpy().tolist() == [[4, 0, 0], [8, 4, 0], [18, 0, 6]]
+
+
 def test_a_second_derivative_raises(differentiate):
     def slope(ta, x):
         with tf.GradientTape() as tape:
@@ -406,13 +419,17 @@ def test_using_an_array_during_its_backward_pass_raises():
         tape.gradient(loss, x)
 
 
-def test_forward_mode_raises():
-    x = tf.constant(X)
+@pytest.mark.parametrize("traced", [False, True])
+def test_forward_mode_raises(traced):
+    def program(ta, x):
+        return ta.unstack(x).stack()
+
+    x, run = tf.constant(X), tf.function(program) if traced else program
     with (
         pytest.raises(REFUSED, match=r"(?i)forward mode"),
         tf.autodiff.ForwardAccumulator(x, tf.ones(3)),
     ):
-        cubes(floats(), x)
+        run(floats(), x)
 
 
 def test_the_gradient_of_a_vectorized_map_raises(differentiate):

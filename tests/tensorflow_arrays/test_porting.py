@@ -89,6 +89,10 @@ def test_values_of_each_dtype_come_back_unchanged(values, traced):
     assert_array_equal(first.numpy(), values[0].numpy(), strict=True)
 
 
+def test_unstacking_fewer_rows_keeps_the_size():
+    assert TensorArray(tf.float32, 4).unstack(ROWS).stack().shape == [4, 2]
+
+
 def test_only_an_eager_read_clears():
     ta = TensorArray(tf.float32, 3).unstack(ROWS)
     assert_array_equal(tf.function(lambda ta: ta.read(1) + ta.read(1))(ta), 2 * ROWS[1])
@@ -166,6 +170,9 @@ def test_a_write_whose_result_is_unused_is_not_pruned():
         (lambda ta: ta.read(3), tastore.OutOfRangeError, "Index 3 .* size is 3"),
         (lambda ta: ta.gather([-1]), tastore.OutOfRangeError, "Index -1"),
         (lambda ta: ta.scatter([1, 3], ROWS[:2]), tastore.OutOfRangeError, "index 3"),
+        (lambda ta: ta.scatter([1, 1], ROWS[:2]), tastore.AlreadyWrittenError, "index 1"),
+        (lambda ta: ta.scatter([1], ROWS), ValueError, "1 indices but 3 values"),
+        (lambda ta: ta.split(ROWS[0], [2]), ValueError, "1 lengths, but its size is 3"),
         (lambda ta: ta.split(ROWS, [1, 0, 2]), ValueError, "shape"),
         (lambda ta: ta.write(1, ROWS), ValueError, r"shape \(3, 2\).*shape \(2,\)"),
         (lambda ta: ta.write(1, tf.constant([1, 2])), TypeError, "dtype int32"),

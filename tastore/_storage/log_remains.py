@@ -33,7 +33,8 @@ def named_elements(log: bytes, start: int, width: int, value_bytes: int) -> Arra
         if room > 0:
             rows = np.frombuffer(log, kind, room, first)
             rows = rows[: counts.get(at) or _leading_rows(rows)]
-            named.append(rows["index"][rows["state"] != 0])  # Zeros do not name element 0.
+            is_zeroed = (rows["index"] == 0) & (rows["state"] == 0) & (rows["checksum"] == 0)
+            named.append(rows["index"][~is_zeroed])
     return np.unique(np.concatenate(named))
 
 

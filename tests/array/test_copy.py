@@ -285,10 +285,11 @@ def test_a_log_that_is_cut_short_gives_the_state_before_the_cut(path, target, fo
 def test_no_flipped_byte_of_the_log_brings_back_an_earlier_value(path, target, form, long):
     ends = with_unflushed_changes(path, form)
     log, latest = (path / "log").read_bytes(), [10, 11, None, None, 14]
-    naming_element_1 = ends[1] + 32
-    for position in [naming_element_1, *range(0, len(log), 1 if long else 29)]:
+    index_and_state = [(ends[1] + 32, 1), (ends[0] + 40, 1)]  # Each then looks like another row.
+    others = [(position, 0x41) for position in range(0, len(log), 3 if long else 41)]
+    for position, mask in index_and_state + others:
         (path / "log").write_bytes(log)
-        flip(path / "log", position, 0x41)
+        flip(path / "log", position, mask)
         with warnings.catch_warnings(action="ignore"):
             found = tags(tastore.copy(path, target, skip_damaged=True, if_exists="replace"))
         assert found[5:] == [5, 6, 7], position

@@ -98,7 +98,7 @@ def _record(
         for number in range(feeds.length):
             xs = [feed.at(number) for feed in feeds.all]
             arguments = [leaf for leaf in tree_leaves(carry) + xs if isinstance(leaf, Tensor)]
-            for leaf in needing_gradient(arguments):
+            for leaf in (leaf for leaf in arguments if leaf.requires_grad):
                 leaf.register_hook(_refuse_escape)  # type: ignore[no-untyped-call]
             with ambient.recording(arguments) as before:
                 outcome = run_step(step, carry, feeds.nest(xs), params)

@@ -2,14 +2,16 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 import tastore
-from tastore._array.streaming import read_block
 from tastore._model.dtypes import Array, DType, dtype_name, is_small_float
 from tastore._model.errors import DTypeError, ShapeError, UnimplementedError
+from tastore._model.rows import STATE, WRITTEN
+from tastore._storage.snapshot import Snapshot
 
 CPU = torch.device("cpu")
 
@@ -39,8 +41,17 @@ def to_tensor(array: Array) -> Tensor:
 
 def stream_one(array: tastore.TensorArray, index: int) -> Tensor:
     """Return ``array[index]`` without mapping its file, whose pages would count as memory."""
-    block = read_block(array._handle, range(index, index + 1))
-    return to_tensor(block[0] if isinstance(block, list) else block[0, ...])
+
+    def read(snapshot: Snapshot) -> Array | None:
+        row = snapshot.row(index)
+        if row[STATE] != WRITTEN:
+            return None
+        value = np.empty(snapshot.reader.shape(row), array.dtype)
+        snapshot.reader.read_into(row, value, mapped=False)
+        return value
+
+    value = array._handle.store.read(read)
+    return to_tensor(array[index] if value is None else value)  # The plain way says what is amiss.
 
 
 def joined(value: Any, where: str) -> Any:

@@ -190,9 +190,9 @@ class Reader:
         failed: list[int] = []
 
         def check(piece: slice) -> None:
-            part = as_tuples(rows[piece])
-            if not self._fetch_intact([(row, np.empty(row[LENGTH], np.uint8)) for row in part]):
-                failed.extend(row[INDEX] for row in part if not self._is_intact(row))
+            stored = [(row, np.empty(row[LENGTH], np.uint8)) for row in as_tuples(rows[piece])]
+            suspects = self._fetch_checking(stored)
+            failed.extend(row[INDEX] for row, _ in suspects if not self._is_intact(row))
 
         self._in_pieces(rows, check)
         return sorted(failed)
@@ -212,10 +212,11 @@ class Reader:
             for row, target in pairs
             if row[LENGTH]
         ]
-        intact = self._fetch_intact(stored, mapped)
+        for row, buffer in self._fetch_checking(stored, mapped):
+            self._read_checked(row, buffer, mapped=False)
         buffers = iter(stored)
         for row, target in pairs:
-            if not intact or not row[LENGTH]:
+            if not row[LENGTH]:
                 self.read_into(row, target)
             elif not raw:
                 self.codec.decode(next(buffers)[1], target)
@@ -250,12 +251,15 @@ class Reader:
                 out[chosen] = stored.take(slots, 0)
         return True
 
-    def _fetch_intact(self, pairs: list[tuple[Row, Array]], mapped: bool = False) -> bool:
+    def _fetch_checking(
+        self, pairs: list[tuple[Row, Array]], mapped: bool = False
+    ) -> list[tuple[Row, Array]]:
+        """Fill the buffers with stored bytes, and return the pairs that may be damaged."""
         try:
             self._fetch([(row, 0, buffer) for row, buffer in pairs], mapped)
         except (EOFError, FileNotFoundError):
-            return False
-        return all(xxh3_64_intdigest(buffer) == row[CHECKSUM] for row, buffer in pairs)  # type: ignore[arg-type]
+            return pairs
+        return [pair for pair in pairs if xxh3_64_intdigest(pair[1]) != pair[0][CHECKSUM]]  # type: ignore[arg-type]
 
     def _fetch(self, parts: Sequence[tuple[Row, int, Array]], mapped: bool) -> None:
         requests: list[Request] = []

@@ -166,7 +166,10 @@ def test_an_exception_leaves_no_files_and_no_trace(failing_call, tmp_path, no_co
 
 def test_memory_is_flat_over_two_scans_with_xs_on_disk():
     printed = run_python("""
-        import resource, sys
+        import os, resource, sys
+        if os.fork():  # A new program starts with its parent's peak, and a fork does not.
+            sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+
         import torch
         import tastore
         from tastore.torch import scan

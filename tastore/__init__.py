@@ -3,7 +3,7 @@
 from tastore import gradients, raw_ops
 from tastore._array.stored import copy, create, delete, from_dask, open
 from tastore._array.tensor_array import TensorArray
-from tastore._exchange.arrow import from_arrow
+from tastore._exchange.arrow.convert import from_arrow
 from tastore._model.errors import (
     AlreadyWrittenError,
     ClearedError,

@@ -13,8 +13,8 @@ from tastore._model.limits import MAX_ATTRS_BYTES
 from tastore._storage.commit import Commit, local_folder
 from tastore._storage.flush import sync_log
 from tastore._storage.manifest import write_manifest
+from tastore._storage.recognition import find_manifest
 from tastore._storage.snapshot import Snapshot
-from tastore._storage.store import find_manifest
 
 
 def as_attrs(attrs: Any, where: str) -> dict[str, Any]:

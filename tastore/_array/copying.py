@@ -28,7 +28,7 @@ from tastore._model.shapes import Shape
 from tastore._storage.commit import Commit
 from tastore._storage.location import PathLike, StorageOptions, locate
 from tastore._storage.manifest import Manifest
-from tastore._storage.salvage import salvage
+from tastore._storage.rescue.salvage import salvage
 from tastore._storage.snapshot import Snapshot
 
 _OPTIONS = (

@@ -65,6 +65,15 @@ def _look_at_many(handle: Handle, key: Any) -> Block:
     return handle.store.read(lambda snapshot: look(snapshot, handle, key))
 
 
+def read_unmapped(handle: Handle, index: int) -> Array:
+    """Return one element without mapping its shard, whose pages would count as memory."""
+
+    def attempt(snapshot: Snapshot) -> Array:
+        return snapshot.reader.read_unmapped(_row(snapshot, handle, index))
+
+    return handle.store.read(attempt)
+
+
 def view(handle: Handle, key: Any) -> Array:
     index = as_int(key, "An index", handle.where)
 

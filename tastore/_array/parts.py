@@ -122,8 +122,7 @@ def _is_checked(snapshot: Snapshot, handle: Handle, row: Row) -> bool:
 
 
 def _read_whole(snapshot: Snapshot, handle: Handle, row: Row) -> Array:
-    value = np.empty(snapshot.reader.shape(row), handle.manifest.dtype)
-    snapshot.reader.read_into(row, value)
+    value = snapshot.reader.read_unmapped(row)
     if len(handle.checked) >= _MAX_CHECKED:
         handle.checked.clear()
     handle.checked.add((row[INDEX], row[CHECKSUM]))

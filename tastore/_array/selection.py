@@ -26,9 +26,11 @@ from tastore._storage import system
 from tastore._storage.reader import empty_result
 from tastore._storage.snapshot import Snapshot
 
+_SURELY_FITS = 256 * 2**20  # Asking the system would cost more than a small read.
+
 
 def check_fits_memory(where: str, nbytes: int) -> None:
-    if nbytes > system.memory_limit():
+    if nbytes > _SURELY_FITS and nbytes > system.memory_limit():
         raise _too_large(where, nbytes)
 
 

@@ -34,8 +34,9 @@ def open_gradient(handle: Handle, source: str, prefix: Shape = ()) -> Handle:
                 raise _no_such_source(handle, source)
             handle.gradients.pop(source, None)
             handle.writable_store.change(_create, handle, source, prefix)
-            if not handle.manifest.temporary:
-                handle.store.flush()  # Or a flushed gradient could outlive its entry in the list.
+        is_durable = handle.writable and not handle.manifest.temporary
+        if is_durable and source not in handle.store.current().flushed_header.sources:
+            handle.store.flush()  # Or a flushed gradient could outlive its entry in the list.
         with suppress(ArrayNotFoundError):
             return _open(handle, source)
         # Another process has dropped it, unless it is still listed once that has finished.

@@ -15,7 +15,7 @@ from tastore._storage.location import (
     location_of,
     remote_folder,
 )
-from tastore._storage.upload import delete_remote_array
+from tastore._storage.objects.upload import delete_remote_array
 
 
 def create(
@@ -132,7 +132,7 @@ def from_dask(
     URL, or to a folder that all workers share, and the array appears once they have all finished.
     A bag is computed twice, first for its lengths, unless it has been persisted.
     """
-    from tastore._exchange.from_dask import write_collection
+    from tastore._exchange.dask.writing import write_collection
 
     write_collection(array, path, if_exists, progress, storage_options, create_options)
     return TensorArray._of(building.open_built(path, storage_options))

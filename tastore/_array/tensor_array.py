@@ -351,7 +351,7 @@ class TensorArray:
 
     def to_arrow(self) -> "pa.RecordBatchReader":
         """Stream the elements as one tensor column; unwritten and cleared ones are null."""
-        from tastore._exchange.arrow import to_arrow
+        from tastore._exchange.arrow.convert import to_arrow
 
         return to_arrow(self)
 
@@ -360,7 +360,7 @@ class TensorArray:
 
     def to_dask(self) -> Any:
         """Return a lazy Dask array if stacked, or a bag if ragged."""
-        from tastore._exchange.dask import to_dask
+        from tastore._exchange.dask.reading import to_dask
 
         return to_dask(self)
 

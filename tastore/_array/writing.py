@@ -59,7 +59,7 @@ def put_one(
             held = snapshot.reader.shape(previous)
             put.check_sum(handle.where, index, state, held, value.shape, value.dtype)
         if state == WRITTEN:
-            value = _total([snapshot.reader.read(previous), value])
+            value = _total([snapshot.reader.read_unmapped(previous), value])
     if header is snapshot.header:
         commit_one(snapshot, value, previous)
     else:
@@ -209,7 +209,7 @@ def _add_held(snapshot: Snapshot, previous: Rows, block: Block) -> Block:
     if isinstance(block, list):
         sums = list(block)
         for at, row in zip(written.tolist(), as_tuples(previous[written]), strict=True):
-            sums[at] = _total([snapshot.reader.read(row), block[at]])
+            sums[at] = _total([snapshot.reader.read_unmapped(row), block[at]])
         return sums
     held = np.empty((len(written), *block.shape[1:]), block.dtype)
     snapshot.reader.read_stacked(previous[written], held, mapped=False)

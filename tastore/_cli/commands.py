@@ -58,7 +58,7 @@ def verify(arguments: Namespace) -> int:
 
 
 def import_(arguments: Namespace) -> int:
-    from tastore._exchange.files import import_file  # Zarr and Parquet are slow to import.
+    from tastore._exchange.files.formats import import_file  # Zarr and Parquet are slow to import.
 
     options = _options(arguments)
     with import_file(arguments.source, arguments.path, arguments.column, **options) as ta:
@@ -67,7 +67,7 @@ def import_(arguments: Namespace) -> int:
 
 
 def export(arguments: Namespace) -> int:
-    from tastore._exchange.files import export_file
+    from tastore._exchange.files.formats import export_file
 
     with tastore.open(arguments.path) as ta:
         count = export_file(ta, arguments.target, arguments.force, shows_progress())

@@ -21,7 +21,7 @@ from tastore._storage.location import (
     local_location,
     remote_folder,
 )
-from tastore._storage.upload import uploading
+from tastore._storage.objects.upload import uploading
 
 _ARRIVING = "arriving"
 

@@ -22,7 +22,7 @@ from tastore._storage.folder import LocalFolder
 from tastore._storage.lock import is_lock_on, open_lock
 from tastore._storage.log import FIRST_RECORD, HEAD, LOG, MOVED, decode_head, encode_log, head_with
 from tastore._storage.manifest import MANIFEST, Manifest, encode_manifest
-from tastore._storage.store import find_manifest, has_log, occupant
+from tastore._storage.recognition import find_manifest, has_log, occupant
 from tastore._storage.zarr_format import ZARR_JSON, encode_zarr_json
 
 GRADIENT_FOLDER = "grad"

@@ -5,10 +5,10 @@ import re
 from urllib.parse import unquote, urlsplit
 
 from tastore._model.errors import DTypeError, InvalidArgumentError
-from tastore._storage.bucket import Bucket
-from tastore._storage.bucket import StorageOptions as StorageOptions
 from tastore._storage.folder import Folder, LocalFolder
-from tastore._storage.remote import RemoteFolder
+from tastore._storage.objects.bucket import Bucket
+from tastore._storage.objects.bucket import StorageOptions as StorageOptions
+from tastore._storage.objects.folder import RemoteFolder
 
 PathLike = str | os.PathLike[str]
 

@@ -100,6 +100,11 @@ class Reader:
         self.read_into(row, value, mapped=True)
         return value
 
+    def read_unmapped(self, row: Row) -> Array:
+        value = np.empty(self.shape(row), self._dtype)
+        self.read_into(row, value)
+        return value
+
     def read_into(self, row: Row, target: Array, mapped: bool = False) -> None:
         """Fill `target` with one element, or with zeros if it has no value: the plain way."""
         if row[STATE] != WRITTEN:

@@ -8,6 +8,7 @@ import numpy as np
 from tastore._model.dtypes import Array
 from tastore._model.errors import CorruptionError, damage
 from tastore._model.rows import (
+    BLOCK_BYTES,
     DAMAGED,
     STATE,
     UNWRITTEN,
@@ -43,7 +44,7 @@ from tastore._storage.pools import Cache
 from tastore._storage.reader import Reader
 
 # A flush is due at this backlog. Logged and freed bytes count as they are, and each row as
-# ROW_BACKLOG, which bounds what opening has to replay to 65,536 rows.
+# ROW_BACKLOG, which bounds what opening has to replay to some 57,000 rows.
 FLUSH_BACKLOG = 32 * 2**20
 ROW_BACKLOG = 512
 
@@ -83,7 +84,8 @@ class Snapshot:
         self._replayed_head: int | None = None
         self._indexes: Cache[int, IndexFile] = Cache()
         self._blank = (0,) * (5 + manifest.width)
-        self._set_header(decode_header(base.notes), force=True)
+        self.flushed_header = decode_header(base.notes)
+        self._set_header(self.flushed_header, force=True)
 
     def catch_up(self) -> bool:
         """Apply what others have committed. Return False if a new snapshot is needed instead."""
@@ -259,6 +261,7 @@ class Snapshot:
         while record := decode_record(self.log_bytes, position, limit, chain, self.manifest.width):
             position, chain = record.end, record.checksum
             op.append(record)
+            self._shed_pages(record)
             if not record.continues:
                 header = self.header if record.notes is None else decode_header(record.notes)
                 if suspicious and not self._values_intact(op, header):
@@ -286,10 +289,14 @@ class Snapshot:
         return not any(reader.damaged(self._rows_of(record)) for record in op if record.row_count)
 
     def _rows_of(self, record: Record) -> Rows:
-        if record.end > FLUSH_BACKLOG and record.row_count > _MIN_VECTOR_ROWS:
-            system.drop_pages(self.log)  # The log of one huge op must not fill the memory.
+        self._shed_pages(record)
         dtype = row_dtype(self.manifest.width)
         return np.frombuffer(self.log, dtype, record.row_count, record.rows_at)
+
+    def _shed_pages(self, record: Record) -> None:
+        """The log of one huge op must not fill the memory."""
+        if record.end > BLOCK_BYTES and record.row_count > _MIN_VECTOR_ROWS:
+            system.drop_pages(self.log)
 
     def _damage(self, problem: str) -> CorruptionError:
         return damage(self.folder.location, LOG, problem)

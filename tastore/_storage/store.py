@@ -7,13 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-import numpy as np
-
 from tastore._model.errors import (
     ArrayNotFoundError,
     CorruptionError,
     InvalidArgumentError,
-    NotAnArrayError,
     damage,
     storage_error,
 )
@@ -22,58 +19,17 @@ from tastore._storage.commit import gone
 from tastore._storage.flush import flush
 from tastore._storage.folder import Folder, LocalFolder
 from tastore._storage.lock import is_lock_on, open_lock
-from tastore._storage.log import HEAD, INTENT, LOG, MAGIC, MOVED, SEALED, flags_of
-from tastore._storage.manifest import MANIFEST, Manifest, read_manifest
+from tastore._storage.log import HEAD, INTENT, LOG, MOVED, SEALED, flags_of
+from tastore._storage.manifest import Manifest, read_manifest
 from tastore._storage.pools import DESCRIPTORS, Cache
 from tastore._storage.reclaim import wipe_abandoned_values
+from tastore._storage.recognition import ABSENT, find_manifest
 from tastore._storage.snapshot import FLUSH_BACKLOG, Snapshot
 from tastore._storage.system import EXCLUSIVE, NO_WAIT, SHARED, UNLOCK, Descriptor
 
 T = TypeVar("T")
 
-_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
-
-
-def has_log(folder: Folder) -> bool:
-    """Tell whether a folder holds a tastore log, whatever has become of its other files."""
-    start = np.empty(len(MAGIC), np.uint8)
-    try:
-        folder.reopened().read_many([(LOG, 0, start)])
-    except (EOFError, *_ABSENT):
-        return False
-    return start.tobytes() == MAGIC
-
-
-def occupant(location: str) -> tuple[int, int] | None:
-    """Identify what is at a path, so that a verdict on it can be tied to one thing."""
-    try:
-        status = os.lstat(location)
-    except _ABSENT:
-        return None
-    return status.st_ino, status.st_ctime_ns  # A new folder may get a removed one's number.
-
-
-def find_manifest(folder: Folder) -> Manifest:
-    """Read the manifest, telling no array from a damaged one."""
-    is_local = isinstance(folder, LocalFolder)
-    while not is_local or (before := occupant(folder.location)):
-        with suppress(*_ABSENT):
-            return read_manifest(folder)
-        is_damaged = has_log(folder)
-        if is_local and occupant(folder.location) != before:
-            continue  # Another process is creating or deleting it.
-        if is_damaged:
-            raise damage(folder.location, MANIFEST, "is missing")
-        if not is_local:
-            break
-        raise NotAnArrayError(
-            f"{folder.location} is not a tastore array: it has no {MANIFEST}. "
-            "To bring other data in, use `tastore import`."
-        )
-    raise ArrayNotFoundError(
-        f"There is no array at {folder.location}. Check the path, or make one with tastore.create."
-    )
 
 
 def open_store(folder: Folder) -> "Store":
@@ -95,6 +51,7 @@ class Store:
         self.folder = folder
         self.manifest = manifest
         self._locks: Cache[None, Descriptor] = Cache()
+        self._is_anchored = False
         self._holder: int | None  # The thread that holds the lock, or waits for it.
         self._reset_locks()
         _stores.add(self)
@@ -164,6 +121,15 @@ class Store:
 
     def flush(self) -> None:
         self.change(self._flush_if_needed)
+        if not self._is_anchored and isinstance(self.folder, LocalFolder):
+            # The array's maker may have died between renaming it in and syncing that.
+            try:
+                self.folder.sync_entries("..")
+            except PermissionError:
+                pass  # A parent that cannot be listed cannot be synced.
+            except OSError as error:
+                raise storage_error(error, self.folder.location) from None
+            self._is_anchored = True
 
     def _flush_if_needed(self, snapshot: Snapshot) -> None:
         if snapshot.tip[0] != snapshot.base_end:
@@ -249,7 +215,7 @@ class Store:
     def _open_lock(self) -> Descriptor:
         try:
             return DESCRIPTORS.keep(self._locks, None, open_lock(self.folder.location))
-        except _ABSENT:
+        except ABSENT:
             raise gone(self.folder.location) from None
 
     def _undisturbed(self, snapshot: Snapshot, tip: tuple[int, int]) -> bool:
@@ -277,9 +243,9 @@ class Store:
             raise
         except CorruptionError as error:
             failure = error
-        except _ABSENT:
+        except ABSENT:
             failure = damage(self.folder.location, LOG, "is missing")
-        with suppress(*_ABSENT):
+        with suppress(*ABSENT):
             if read_manifest(self.folder).uuid == self.manifest.uuid:
                 raise failure
         raise gone(self.folder.location)

@@ -197,10 +197,12 @@ def boot_id() -> str:
     return name.value.decode()
 
 
-@functools.cache
 def memory_limit() -> int:
-    """Return the machine's memory in bytes, or the container's if that is less."""
+    """Return the bytes of memory that the machine has to spare, or the container's if less."""
     limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, KeyError):
+        fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+        limit = 1024 * (int(fields["MemAvailable:"]) + int(fields["SwapFree:"]))
     with suppress(OSError, ValueError):
         limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return limit

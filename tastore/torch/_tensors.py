@@ -2,16 +2,14 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 import tastore
+from tastore._array.looking import read_unmapped
 from tastore._model.dtypes import Array, DType, dtype_name, is_small_float
 from tastore._model.errors import DTypeError, ShapeError, UnimplementedError
-from tastore._model.rows import STATE, WRITTEN
-from tastore._storage.snapshot import Snapshot
 
 CPU = torch.device("cpu")
 
@@ -40,18 +38,7 @@ def to_tensor(array: Array) -> Tensor:
 
 
 def stream_one(array: tastore.TensorArray, index: int) -> Tensor:
-    """Return ``array[index]`` without mapping its file, whose pages would count as memory."""
-
-    def read(snapshot: Snapshot) -> Array | None:
-        row = snapshot.row(index)
-        if row[STATE] != WRITTEN:
-            return None
-        value = np.empty(snapshot.reader.shape(row), array.dtype)
-        snapshot.reader.read_into(row, value, mapped=False)
-        return value
-
-    value = array._handle.store.read(read)
-    return to_tensor(array[index] if value is None else value)  # The plain way says what is amiss.
+    return to_tensor(read_unmapped(array._handle, index))
 
 
 def joined(value: Any, where: str) -> Any:

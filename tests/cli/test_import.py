@@ -16,7 +16,7 @@ import pytest
 import zarr
 
 import tastore
-from tastore._exchange import npy_format
+from tastore._exchange.files import npy_format
 from tests.exchange.samples import sample
 from tests.support import assert_all_same, assert_same
 

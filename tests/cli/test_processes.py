@@ -99,7 +99,7 @@ def test_no_import_or_export_holds_the_whole_array():
     with pa.ipc.new_file("one_batch.arrow", lists.schema) as writer:
         writer.write_table(lists)
     code = """
-        import os, re, sys, tastore._exchange.files
+        import os, re, sys, tastore._exchange.files.formats
         from tastore._cli import main
 
         def peak():

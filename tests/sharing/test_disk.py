@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import tastore
+from tastore._storage import system
 from tests.faults.injection import Fault, calls_of, intercepted
 from tests.faults.processes import Child, isolated
 from tests.support import assert_all_same, assert_same, disk_bytes, file_bytes
@@ -121,3 +122,28 @@ def test_reading_needs_no_write_permission(form):
         for entry in [*path.parent.rglob("*"), path.parent]:
             entry.chmod(0o555)
         assert_all_same(isolated(without_write_permission, path), [form.value(1)] * 5)
+
+
+def test_a_flush_syncs_what_the_maker_of_an_array_or_a_gradient_could_not(path, monkeypatch):
+    synced, failing = [], set()
+    sync = system.sync
+
+    def sync_or_fail(file):
+        if file.path in failing:
+            raise OSError(errno.EIO, "injected")
+        synced.append(file.path)
+        sync(file)
+
+    monkeypatch.setattr(system, "sync", sync_or_fail)
+    failing.add(str(path.parent))
+    pytest.raises(OSError, tastore.create, path, "float32", 1)
+    failing.clear()
+    tastore.create(path, "float32", 1, if_exists="open").write(0, 1).close()
+    assert str(path.parent) in synced
+
+    failing.add(str(path / "log"))
+    pytest.raises(OSError, tastore.open(path, "r+").grad, "loss")
+    failing.clear()
+    synced.clear()
+    tastore.open(path, "r+").grad("loss")
+    assert str(path / "log") in synced

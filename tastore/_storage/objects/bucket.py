@@ -38,7 +38,7 @@ class Bucket:
 
     def perform(self, where: str, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
         """Make calls of `transport` concurrently, for the array at `where`."""
-        from tastore._storage import transport
+        from tastore._storage.objects import transport
 
         with self._own_errors(where):
             if _relay is not None:
@@ -49,7 +49,7 @@ class Bucket:
 
     def obstore_client(self, where: str, prefix: str) -> Any:
         """Return obstore's own client for the objects under `prefix`, for another library."""
-        from tastore._storage import transport
+        from tastore._storage.objects import transport
 
         with self._own_errors(where):
             return transport.connect(self.root, self._options, prefix)

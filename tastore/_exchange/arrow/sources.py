@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 
 from tastore._array.handle import Handle
 from tastore._array.tensor_array import TensorArray
-from tastore._exchange.arrow_column import Column, bounded_slices, is_importable, is_nested
-from tastore._exchange.arrow_values import COLUMN, VARIABLE_SHAPE_TENSOR
+from tastore._exchange.arrow.column import Column, bounded_slices, is_importable, is_nested
+from tastore._exchange.arrow.values import COLUMN, VARIABLE_SHAPE_TENSOR
 from tastore._exchange.importing import Incoming, Piece, choose, reading
 from tastore._model.errors import DTypeError, InvalidArgumentError
 from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from tastore._array.tensor_array import TensorArray
-from tastore._exchange.arrow_export import record_batches, tensor_field
+from tastore._exchange.arrow.export import record_batches, tensor_field
 from tastore._exchange.importing import import_array
 from tastore._storage.location import PathLike
 
@@ -47,11 +47,11 @@ def from_arrow(
     InvalidArgumentError
         If a row has a null inside it, or nested lists of different lengths.
     """
-    from tastore._exchange import arrow_sources  # Parquet is slow to import.
+    from tastore._exchange.arrow import sources  # Parquet is slow to import.
 
     if isinstance(data, str | os.PathLike):
-        table = arrow_sources.table_of_file(os.path.expanduser(data))
+        table = sources.table_of_file(os.path.expanduser(data))
     else:
-        table = arrow_sources.table_of(data)
-    incoming = arrow_sources.incoming_tables([table], column, create_options.get("dtype"))
+        table = sources.table_of(data)
+    incoming = sources.incoming_tables([table], column, create_options.get("dtype"))
     return import_array(incoming, path, progress=progress, **create_options)

@@ -10,10 +10,10 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 from tastore._array.handle import Handle
-from tastore._exchange import npy_format
 from tastore._exchange.exporting import blocks, check_complete, common_shape
+from tastore._exchange.files import npy_format
+from tastore._exchange.files.npy_format import Description
 from tastore._exchange.importing import Incoming, Piece, choose, pickled, reading
-from tastore._exchange.npy_format import Description
 from tastore._model.dtypes import Array, DType, as_dtype, dtype_name
 from tastore._model.errors import DTypeError, ShapeError
 from tastore._model.extras import Advance

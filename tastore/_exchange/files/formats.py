@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from tastore._array import stored
 from tastore._array.handle import Handle
 from tastore._array.tensor_array import TensorArray
-from tastore._exchange import arrow_files, arrow_sources, npy_format, numpy_files, zarr_files
+from tastore._exchange.arrow import sources as arrow_sources
+from tastore._exchange.files import arrow_files, npy_format, numpy_files, zarr_files
+from tastore._exchange.files.targets import IsOwnKind, staged_target
 from tastore._exchange.importing import Incoming, import_array, pickled, reading, refuse_column
-from tastore._exchange.targets import IsOwnKind, staged_target
 from tastore._model.dtypes import dtype_name, is_small_float
 from tastore._model.errors import InvalidArgumentError
 from tastore._model.extras import Advance, progress_bar

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from tastore._array.handle import Handle
 from tastore._array.tensor_array import TensorArray
-from tastore._exchange.arrow import to_arrow
+from tastore._exchange.arrow.convert import to_arrow
 from tastore._model.errors import DTypeError
 from tastore._model.extras import Advance
 

@@ -11,9 +11,9 @@ from xxhash import xxh3_64_intdigest
 
 from tastore._model.dtypes import Array
 from tastore._model.rows import spans
-from tastore._storage.bucket import Bucket
 from tastore._storage.folder import FileFacts, Request
 from tastore._storage.log import LOG
+from tastore._storage.objects.bucket import Bucket
 from tastore._storage.pools import Pool
 
 # It is there while an upload is under way, and after one that died. See `upload`.

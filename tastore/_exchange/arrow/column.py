@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tastore._exchange.arrow_values import (
+from tastore._exchange.arrow.values import (
     EXTENSION_METADATA,
     EXTENSION_NAME,
     OPTIONS_KEY,

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tastore._array.handle import Handle
 from tastore._array.looking import look
-from tastore._exchange.arrow_values import (
+from tastore._exchange.arrow.values import (
     COLUMN,
     EXTENSION_METADATA,
     EXTENSION_NAME,

@@ -20,8 +20,8 @@ from tastore._model.errors import (
 )
 from tastore._storage.log import LOG
 from tastore._storage.manifest import MANIFEST
-from tastore._storage.remote import CLAIM, RemoteFolder
-from tastore._storage.store import find_manifest, has_log
+from tastore._storage.objects.folder import CLAIM, RemoteFolder
+from tastore._storage.recognition import find_manifest, has_log
 from tastore._storage.zarr_format import ZARR_JSON
 
 _ROOT_FILES = (MANIFEST, ZARR_JSON, LOG)

@@ -27,7 +27,6 @@ from tastore._storage.log import (
     encode_log,
     encode_record,
 )
-from tastore._storage.log_remains import misnamed_element, named_elements
 from tastore._storage.manifest import (
     FORMAT_VERSION,
     MANIFEST,
@@ -35,6 +34,7 @@ from tastore._storage.manifest import (
     encode_manifest,
     read_manifest,
 )
+from tastore._storage.rescue.log_remains import misnamed_element, named_elements
 from tastore._storage.store import Store
 from tastore._storage.zarr_format import ZARR_JSON, encode_zarr_json
 

@@ -1,0 +1,1 @@
+"""Dask, in and out."""

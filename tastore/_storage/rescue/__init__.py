@@ -1,0 +1,1 @@
+"""Reading what is left of an array that no longer opens."""

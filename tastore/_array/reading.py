@@ -40,12 +40,12 @@ def read_written(handle: Handle, index: int) -> Array | None:
     return None
 
 
-def gather_written(handle: Handle, indices: Array) -> Array | None:
-    """The fast path for written elements of a stacked array; None as for `read_written`."""
+def gather_written(handle: Handle, indices: Array | None) -> Array | None:
+    """Like `read_written`, for some or all elements of a stacked array."""
     table = handle.tabulator.table
     if table is not None and (values := table.gather(indices)) is not None:
         return values
-    if handle.manifest.layout == "stacked":
+    if handle.manifest.layout == "stacked" and indices is not None:
         handle.tabulator.count(handle.store, len(indices))
     return None
 
@@ -75,7 +75,7 @@ def gather(
     """Stack the elements at `indices`, or all. For none, the `raw` op heeds only `wanted`."""
 
     is_plain = handle.takes_freely and wanted is None and out is None and not progress
-    if is_plain and isinstance(indices, np.ndarray):
+    if is_plain and not isinstance(indices, range):
         values = gather_written(handle, indices)
         if values is not None:
             return values

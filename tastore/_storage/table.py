@@ -59,8 +59,9 @@ class Table:
                     return value
         return None
 
-    def gather(self, indices: Array) -> Array | None:
-        """Like `read`, for elements of a stacked array."""
+    def gather(self, indices: Array | None) -> Array | None:
+        """Like `read`, for some or all elements of a stacked array."""
+        indices = np.arange(self._size) if indices is None else indices
         if self._shapes or not 0 < len(indices) <= self._size or self.words[HEAD] != self.head:
             return None
         # As unsigned, a negative index is too large as well.

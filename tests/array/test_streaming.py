@@ -166,11 +166,13 @@ def test_the_table_does_not_hide_later_damage(path):
     ta = tastore.create(path, "uint8", element_shape=[8]).unstack(np.ones((4, 8)))
     for _ in range(50):
         ta.read(3)
+    assert_same(ta.stack(), np.ones((4, 8), np.uint8))
     with open(path / "c.0.0", "r+b") as shard:
         shard.seek(-1, 2)
         shard.write(b"\7")
     pytest.raises(tastore.CorruptionError, ta.read, 3)
     pytest.raises(tastore.CorruptionError, ta.gather, [0, 3])
+    pytest.raises(tastore.CorruptionError, ta.stack)
 
 
 def test_descriptors_stay_bounded_with_many_shards_and_many_arrays(tmp_path):

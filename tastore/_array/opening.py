@@ -1,7 +1,10 @@
 """Making and opening handles."""
 
+import atexit
 import dataclasses
 import os
+import weakref
+from contextlib import suppress
 from typing import Any
 from uuid import uuid4
 
@@ -12,6 +15,7 @@ from tastore._model.errors import (
     ArrayExistsError,
     ArrayNotFoundError,
     InvalidArgumentError,
+    TensorArrayError,
     storage_error,
 )
 from tastore._model.limits import MAX_RANK, MAX_UNDECLARED_RAGGED_RANK
@@ -38,6 +42,9 @@ _MATCHED_ON_RESUME = (
     "tensor_array_name",
     "compression",
 )
+
+
+_writers: weakref.WeakSet[Handle] = weakref.WeakSet()
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -117,7 +124,7 @@ def create_stored(location: str, manifest: Manifest, if_exists: str) -> Handle:
             manifest = dataclasses.replace(manifest, uuid=uuid4().hex)
             continue
         _check_resumable(location, store.manifest, manifest)
-        return Handle(store, writable=True)
+        return _flushed_at_exit(Handle(store, writable=True))
 
 
 def open_stored(
@@ -128,7 +135,23 @@ def open_stored(
     store = open_store(locate(path, mode == "r+", storage_options))
     if uuid not in (None, store.manifest.uuid):
         raise gone(store.folder.location)
-    return Handle(store, mode == "r+", storage_options=storage_options)
+    return _flushed_at_exit(Handle(store, mode == "r+", storage_options=storage_options))
+
+
+def _flushed_at_exit(handle: Handle) -> Handle:
+    if handle.writable and not handle.manifest.temporary:
+        _writers.add(handle)
+    return handle
+
+
+@atexit.register
+def _flush_open_writers() -> None:
+    """Show Zarr readers what a script has written and not closed. Nothing is lost without it."""
+    for writer in list(_writers):
+        for handle in [writer, *writer.gradients.values()] if writer.open_store else []:
+            with suppress(TensorArrayError):
+                # Through new maps: what became of the files since the last op is not known.
+                open_stored(handle.location, "r+", uuid=handle.manifest.uuid).close()
 
 
 def _check_resumable(location: str, found: Manifest, wanted: Manifest) -> None:

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-
 from tastore._array.handle import Handle
 from tastore._array.selection import Selection
 from tastore._array.writing import mark_cleared

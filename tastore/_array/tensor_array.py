@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, MutableMapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 import numpy as np
 
@@ -12,7 +12,12 @@ from tastore._array.handle import Handle
 from tastore._array.values import as_values
 from tastore._model.casting import convert
 from tastore._model.dtypes import Array, DType, dtype_name
-from tastore._model.errors import CorruptionError, InvalidArgumentError, TensorArrayError
+from tastore._model.errors import (
+    CorruptionError,
+    DTypeError,
+    InvalidArgumentError,
+    TensorArrayError,
+)
 from tastore._model.rows import Indices, elements_of
 from tastore._model.shapes import PartialShape, Shape, as_partial_shape
 from tastore._rules.arguments import as_indices, as_int, as_ints, as_text
@@ -287,6 +292,12 @@ class TensorArray:
 
     def __getitem__(self, key: Any) -> Any:
         return looking.get_item(self._handle, key)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise DTypeError(
+            f"Cannot assign to an element of {self._handle.where}. Use write(index, value) to give "
+            "it a value once, or replace(index, value) to overwrite it."
+        )
 
     def __getitems__(self, indices: Any) -> list[Array]:
         """A batched fetch, for PyTorch's DataLoader."""

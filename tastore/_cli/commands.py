@@ -78,7 +78,7 @@ def export(arguments: Namespace) -> int:
 def copy(arguments: Namespace) -> int:
     options = _options(arguments) | {"skip_damaged": arguments.skip_damaged}
     with tastore.copy(arguments.source, arguments.path, **options) as ta:
-        say(f"Copied {_elements(len(ta))} to {ta.path}.")
+        say(f"Copied to {ta.path}, which has {_elements(len(ta))}.")
     return SUCCEEDED
 
 

@@ -34,6 +34,7 @@ def gather_facts(handle: Handle, max_shards: int | None = None) -> Facts:
             "identical_element_shapes": manifest.identical_element_shapes,
             "compression": manifest.compression,
             "grad_sources": list(header.sources),
+            "flushed": snapshot.is_flushed(),
         }
         at_least = max(snapshot.shard_count, manifest.zero_prefix // snapshot.per_shard)
         if max_shards is None or at_least <= max_shards >= len(snapshot.occupied_shards()):
@@ -115,6 +116,8 @@ def labelled(facts: Facts) -> list[tuple[str, str]]:
         ]
     if "disk_bytes" in facts:
         lines.append(("on disk", _bytes_text(facts["disk_bytes"])))
+    if not facts["flushed"]:
+        lines.append(("flushed", "no: stock Zarr readers do not see the latest changes"))
     lines.append(("gradients", ", ".join(map(repr, facts["grad_sources"])) or "none"))
     attrs = facts["attrs"]
     lines.append(("attrs", json.dumps(attrs, ensure_ascii=False) if attrs else "none"))

@@ -17,7 +17,7 @@ def require(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise MissingExtraError(
             f"This needs {module}, which could not be imported ({error}). "
-            f'In a clone of tastore, run: pip install ".[{extra}]"'
+            f'Install tastore with its extra {extra!r}; in a clone, run: pip install ".[{extra}]"'
         ) from error
 
 

@@ -49,6 +49,11 @@ def as_indices(values: Any, where: str) -> Indices:
 
 
 def as_size(value: Any, where: str) -> int:
+    if isinstance(value, tuple | list):
+        raise DTypeError(
+            f"size counts the elements of {where}, got {value!r:.80}. Give the shape of each one "
+            "as element_shape."
+        )
     size = as_int(value, "size", where)
     if not 0 <= size <= MAX_SIZE:
         raise InvalidArgumentError(f"The size of {where} must be from 0 to {MAX_SIZE}, got {size}.")

@@ -24,7 +24,7 @@ def check_index(where: str, index: int, size: int, dynamic: bool, has_gradients:
     elif has_gradients:
         advice = "It cannot grow while it has gradients; drop_grad removes them."
     else:
-        advice = "To let it grow, create it with dynamic_size=True."
+        advice = "Write below that, or let it grow by creating it with dynamic_size=True."
     raise OutOfRangeError(f"Cannot write index {index} of {where}: its size is {size}. {advice}")
 
 
@@ -43,17 +43,24 @@ def check_storable(where: str, shape: Shape, dtype: DType, max_rank: int) -> Non
 def check_shape(where: str, index: int | None, shape: Shape, element_shape: PartialShape) -> None:
     if not compatible(shape, element_shape):
         target = where if index is None else f"index {index} of {where}"
+        advice = (
+            "If that is several elements, use extend or scatter."
+            if shape and compatible(shape[1:], element_shape)
+            else "For varying shapes, create it with None for those dimensions in element_shape, "
+            "and without identical_element_shapes (infer_shape, in the constructor)."
+        )
         raise ShapeError(
             f"Cannot write {target}: got shape {shape}, but elements have shape {element_shape}. "
-            "To store varying shapes, leave those dimensions None in element_shape and turn off "
-            "identical_element_shapes (infer_shape, in the constructor)."
+            + advice
         )
 
 
 def check_slot(where: str, index: int, state: int, was_read: bool, sums: bool) -> None:
     """Refuse an element that was read or cleared or, unless writes add up, written."""
-    if was_read or state == CLEARED:
-        reason = "read or cleared"
+    if state == CLEARED:
+        reason = "cleared"
+    elif was_read:
+        reason = "read through this handle" + ", as zeros" * (state == UNWRITTEN)
     elif state != UNWRITTEN and not sums:
         reason = "written"
     else:

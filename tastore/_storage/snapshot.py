@@ -115,6 +115,9 @@ class Snapshot:
         self.seen = -1 if leaving else head
         return True
 
+    def is_flushed(self) -> bool:
+        return self.tip[0] == self.base_end
+
     def is_current(self) -> bool:
         """Tell whether the array's log is still the file that this snapshot maps."""
         try:

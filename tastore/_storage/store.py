@@ -132,7 +132,7 @@ class Store:
             self._is_anchored = True
 
     def _flush_if_needed(self, snapshot: Snapshot) -> None:
-        if snapshot.tip[0] != snapshot.base_end:
+        if not snapshot.is_flushed():
             flush(snapshot)
 
     def _change(self, op: Callable[..., T], args: tuple[Any, ...]) -> T:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from tastore._model.errors import DTypeError, UnimplementedError
+from tastore._model.errors import DTypeError, InvalidArgumentError
 from tastore.torch import _internals
 
 _Edge = tuple[Node, int]
@@ -87,8 +87,8 @@ def _edge(tensor: Tensor) -> _Edge:
     return edge.node, edge.output_nr
 
 
-def _not_listed(what: str) -> UnimplementedError:
-    return UnimplementedError(
+def _not_listed(what: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
         f"The step of scan uses {what} that needs a gradient, but is not in params. Add it, or "
         "its module, to params, or detach it. A TensorArray that needs a gradient goes in xs."
     )

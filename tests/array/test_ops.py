@@ -140,6 +140,8 @@ def test_replaced_slots_keep_disk_use_bounded(path, form):
         (lambda ta, v: ta[[0, [1]]], ValueError, "vector"),
         (lambda ta, v: ta.unstack({0: v}), TypeError, "from a dict"),
         (lambda ta, v: ta.batches(1, shuffle=True, seed=-1), ValueError, "seed -1"),
+        (lambda ta, v: ta.write(1, [v, v]), ValueError, "use extend"),
+        (lambda ta, v: ta.__setitem__(1, v), TypeError, "Use write"),
         (lambda ta, v: ta.batches(0), ValueError, "at least 1"),
         (lambda ta, v: ta.wait(0, timeout="1"), TypeError, "timeout"),
         (lambda ta, v: ta.grad(5), TypeError, "source"),

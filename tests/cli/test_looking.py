@@ -43,6 +43,7 @@ def test_info_reports_everything_and_changes_nothing(cli, path):
         "identical_element_shapes": False,
         "compression": "zstd",
         "grad_sources": ["loss"],
+        "flushed": True,
         "states": {"unwritten": 1, "written": 3, "zero": 0, "cleared": 1, "damaged": 0},
         "shapes": [{"min": [7], "max": [7]}, {"min": [2, 3], "max": [1000, 9]}],
         "nbytes": 4 * 3017,

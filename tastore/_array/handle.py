@@ -42,6 +42,7 @@ class Handle:
         # Taking a written element leaves no trace, so it is no different from looking.
         self.takes_freely = not self.clears and not self.marks_all_reads
         self.own_shape: PartialShape = None  # What a read-only handle has been told by gather.
+        self.accepted: set[tuple[Header, Shape]] = set()  # Ragged shapes already checked.
         self.gradients: dict[str, Handle] = {}
         self.checked: set[tuple[int, int]] = set()  # (index, checksum), for reading parts.
         # For `rows`: a state of the array, where its elements then start, and the shape of a row.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -183,8 +182,7 @@ class Selection:
                         else empty_result((stop - start, *tail), self._dtype)
                     )
                     if self._ragged and along_axis_0:
-                        edges = [0, *ends.tolist()]
-                        reader.read_each(rows, [part[a:b] for a, b in pairwise(edges)], mapped)
+                        reader.read_joined(rows, part, ends, mapped)
                     else:
                         reader.read_stacked(rows, part, mapped)
                     if not direct and part.size:

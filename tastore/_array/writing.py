@@ -33,20 +33,24 @@ from tastore._rules.arguments import as_ints, extremes, first_repeat
 from tastore._storage.commit import Commit, commit_one
 from tastore._storage.snapshot import Snapshot
 
+_MAX_ACCEPTED = 4096
+
 
 def put_one(
     snapshot: Snapshot, handle: Handle, index: int | None, value: Array, replacing: bool
 ) -> int:
     """Write one element, at the end if `index` is None, and return its index."""
-    header = snapshot.header
+    header, size, shape = snapshot.header, snapshot.size, value.shape
     if index is None:
-        index = snapshot.size
-    if not 0 <= index < snapshot.size:
-        _check_index(snapshot, handle, index)
-    if value.shape != header.element_shape:
-        header = header_after(handle, header, index, value.shape)
+        index = size
+    if not 0 <= index < size:
+        put.check_index(handle.where, index, size, handle.is_dynamic(header), bool(header.sources))
+    if shape != header.element_shape and (header, shape) not in handle.accepted:
+        header = header_after(handle, header, index, shape)
+        if header is snapshot.header and len(handle.accepted) < _MAX_ACCEPTED:
+            handle.accepted.add((header, shape))
     try:
-        previous = snapshot.row(index)
+        previous = snapshot.row(index) if index < size else (index, UNWRITTEN, 0, 0, 0)
     except CorruptionError:
         if not replacing:
             raise
@@ -65,7 +69,7 @@ def put_one(
     else:
         commit = Commit(snapshot, header)
         commit.put(snapshot.rows(np.array([index])), [value])
-        commit.finish(max(snapshot.size, index + 1))
+        commit.finish(max(size, index + 1))
     if replacing:
         handle.read_marks.discard(index)
     return index
@@ -90,8 +94,9 @@ def put_many(
             put.check_shape(handle.where, None, shape, header.element_shape)
         Commit(snapshot, header).finish(size)
         return indices
+    dynamic = handle.is_dynamic(header)
     for index in extremes(indices):
-        _check_index(snapshot, handle, index)
+        put.check_index(handle.where, index, snapshot.size, dynamic, bool(header.sources))
         size = max(size, index + 1)
     for shape, position in values.distinct_shapes().items():
         header = header_after(handle, header, int(indices[position]), shape)
@@ -142,13 +147,6 @@ def clear(snapshot: Snapshot, handle: Handle, indices: Indices) -> None:
 
 def mark_cleared(commit: Commit, rows: Rows) -> None:
     commit.mark(without_values(rows, CLEARED), freed=int(rows["length"].sum()))
-
-
-def _check_index(snapshot: Snapshot, handle: Handle, index: int) -> None:
-    header = snapshot.header
-    put.check_index(
-        handle.where, index, snapshot.size, handle.is_dynamic(header), bool(header.sources)
-    )
 
 
 def header_after(handle: Handle, header: Header, index: int, shape: Shape) -> Header:

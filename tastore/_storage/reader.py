@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
@@ -160,6 +161,11 @@ class Reader:
         if not (in_slots and self.read_slots(rows["index"], rows["checksum"], out, mapped)):
             self.read_each(rows, list(out), mapped)
 
+    def read_joined(self, rows: Rows, out: Array, ends: Array, mapped: bool) -> None:
+        """Fill the C-ordered `out` with elements that end at `ends` along its axis 0."""
+        if not (mapped and self.is_mapped and self._copy_mapped(rows, out)):
+            self.read_each(rows, [out[a:b] for a, b in pairwise([0, *ends.tolist()])], mapped)
+
     def read_slots(self, indices: Array, checksums: Array, out: Array, mapped: bool) -> bool:
         """Fill `out` from the elements' slots, and tell whether each has its checksum."""
         out = out.reshape(len(indices), -1)
@@ -225,6 +231,27 @@ class Reader:
                 self.read_into(row, target)
             elif not raw:
                 self.codec.decode(next(buffers)[1], target)
+
+    def _copy_mapped(self, rows: Rows, out: Array) -> bool:
+        """Lay raw elements end to end, and tell whether they were all there and intact."""
+        rows = rows[rows["length"] > 0]
+        if not len(rows) or rows["length"].sum() != out.nbytes:  # Some are zeros.
+            return False
+        shards, stops = rows["index"] // self._geometry.per_shard, rows["offset"] + rows["length"]
+        sources = {}
+        for shard, chosen in groups(shards):
+            if (window := self.window(shard, int(stops[chosen].max()))) is None:
+                return False
+            sources[shard] = window.data
+        target, start = np.frombuffer(out, np.uint8).data, 0
+        columns = (shards, rows["offset"], rows["length"], rows["checksum"])
+        for shard, offset, length, checksum in zip(*map(np.ndarray.tolist, columns), strict=True):
+            part = target[start : start + length]
+            part[:] = sources[shard][offset : offset + length]
+            if xxh3_64_intdigest(part) != checksum:
+                return False
+            start += length
+        return True
 
     def _read_runs(self, indices: Array, out: Array) -> None:
         geometry = self._geometry

@@ -101,6 +101,12 @@ def test_gather_refines_the_shape_for_good_unless_read_only(path, identical):
     assert_same(tastore.open(path).stack(), F32([[0, 0, 0], [1, 2, 3]]))
 
 
+def test_a_shape_that_was_accepted_is_refused_once_gather_has_refined_the_array():
+    ta = ragged(3, clear_after_read=False).write(0, [1, 2]).replace(0, [1])
+    ta.gather([0], element_shape=[1])
+    pytest.raises(tastore.InvalidArgumentError, ta.write, 1, [1, 2])
+
+
 def test_replaced_slots_keep_disk_use_bounded(path, form):
     ta = form.create(path, 1000)
     values = [form.value(index) for index in range(1000)]

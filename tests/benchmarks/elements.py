@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import statistics
 import tempfile
 import time
@@ -100,8 +101,12 @@ def medians(contestants, rounds):
     """Run {name: function returning {key: time}} in turn, and return {name: {key: median}}."""
     samples = defaultdict(lambda: defaultdict(list))
     names = list(contestants)
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+    order = random.Random(0)
+    for _ in range(rounds):
+        for name in order.sample(names, len(names)):
+            # A virtual machine hands idle memory back to its host. Touch it first, or whoever runs
+            # after a slow store pays for that.
+            np.ones(2**30, np.uint8)
             for key, value in contestants[name]().items():
                 samples[name][key].append(value)
     return {

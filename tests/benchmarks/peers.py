@@ -232,7 +232,10 @@ class TensorStore(Store):
 
 
 class Zarr(Store):
-    """A chunk per element; ragged elements are variable-length bytes."""
+    """A chunk per element; ragged elements are variable-length bytes.
+
+    It gathers element by element, since `oindex` is many times slower on large chunks.
+    """
 
     name = "zarr"
     share = 0.05
@@ -264,9 +267,6 @@ class Zarr(Store):
                 self.shapes[index], np.float32, self.data[index : index + 1][0]
             ).copy()
         return self.data[index]
-
-    def gather(self, indices):
-        return self.data.oindex[indices]
 
     def stack(self):
         if self.ragged:

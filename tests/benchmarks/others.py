@@ -106,7 +106,7 @@ def work_in_turn(path, op, count, start):
 
 def processes(directory, rounds):
     """Processes sharing one array of 1 KiB elements: wall time for each element in all"""
-    context, count = multiprocessing.get_context("spawn"), 40_000
+    context, count = multiprocessing.get_context("fork"), 40_000
 
     def run(workers):
         times = {}

@@ -46,17 +46,17 @@ def report_case(case, times):
 def draw_chart(results, path):
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(1, 4, figsize=(11, 2.6), sharex=True, sharey=True, layout="tight")
+    chart, axes = plt.subplots(1, 4, figsize=(11, 2.6), sharex=True, sharey=True, layout="tight")
     for axis, op in zip(axes, OPS, strict=True):
         key = ("writer" if op == "write" else "fresh", op)
         times = {name: row[key] for name, row in results["1 KiB"].items()}
         colours = ["#d1495b" if name == "tastore" else "#9aa5b1" for name in times]
         bars = axis.barh(list(times), list(times.values()), color=colours, log=True)
-        axis.bar_label(bars, [f"{value:.3g}" for value in times.values()], padding=2, fontsize=9)
+        axis.bar_label(bars, list(map(figure, times.values())), padding=2, fontsize=9)
         axis.set(title=op, xlim=(0.1, 10_000), xlabel="µs per 1 KiB element")
         axis.spines[["top", "right"]].set_visible(False)
     axes[0].invert_yaxis()
-    figure.savefig(path, dpi=110)
+    chart.savefig(path, dpi=110)
 
 
 def main():

@@ -24,6 +24,7 @@ _NUMBERS = {"bool", "float16", "float32", "float64", "complex64", "complex128"} 
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
 # "string" is TensorFlow's name, and its strings are bytes.
+_SMALL_FLOAT_TYPES = {dtype.type for dtype in SMALL_FLOATS.values()}
 _BY_NAME = {"str": STR, "bytes": BYTES, "string": BYTES, **SMALL_FLOATS}
 
 
@@ -67,7 +68,7 @@ def is_text(dtype: DType) -> bool:
 
 def is_small_float(dtype: DType) -> bool:
     """Tell whether this is one of the floats that NumPy, Zarr and Arrow lack."""
-    return dtype.name in SMALL_FLOATS
+    return dtype.type in _SMALL_FLOAT_TYPES  # A dtype's name is slow to get.
 
 
 def zero_of(dtype: DType) -> Any:

@@ -17,10 +17,7 @@ class Ambient:
     def __init__(self, modules: list[torch.nn.Module], tensors: list[Tensor]) -> None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         kinds = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
-        self._autocast = {
-            kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-            for kind in kinds
-        }
+        self._autocast = {kind: _autocast_state(kind) for kind in kinds}
         self._modes = [(module, module.training) for module in modules]
         self._places = [
             (module, name)
@@ -43,7 +40,8 @@ class Ambient:
         # Its cache would carry nodes from one step's graph into the next.
         with ExitStack() as stack:
             for kind, (dtype, enabled) in self._autocast.items():
-                stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+                if enabled or _autocast_state(kind) != (dtype, enabled):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             yield
 
     @contextmanager
@@ -94,6 +92,10 @@ class Ambient:
 
     def _random_states(self) -> dict[torch.device, Tensor]:
         return {device: _random_state(device) for device in self._devices}
+
+
+def _autocast_state(kind: str) -> tuple[torch.dtype, bool]:
+    return torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
 
 def _stamp(buffer: Tensor) -> tuple[Tensor, int]:

@@ -10,7 +10,7 @@ import tastore
 from tastore._model.errors import DTypeError, ShapeError
 from tastore._model.limits import MAX_UNDECLARED_RAGGED_RANK
 from tastore.torch._array import TensorArray
-from tastore.torch._internals import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
+from tastore.torch._nest import Nest, Structure, arranged
 from tastore.torch._sums import Sums
 from tastore.torch._tensors import stream_one
 from tastore.torch._tracker import Devices, Tracker
@@ -67,12 +67,11 @@ class Column:
 class Columns:
     def __init__(self, length: int, directory: str | None) -> None:
         self._length, self._directory = length, directory
-        self._form: tuple[TreeSpec, list[bool]] | None = None
+        self._form: tuple[Structure, list[bool]] | None = None
         self.all: list[Column] = []
 
-    def write(self, step: int, y: Any) -> None:
-        leaves, structure = tree_flatten(y)
-        form, tensors = (structure, [leaf is not None for leaf in leaves]), tensors_of(y)
+    def write(self, step: int, y: Nest) -> None:
+        form, tensors = (y.structure, [leaf is not None for leaf in y.leaves]), tensors_of(y)
         if self._form is None:
             self._form = form
             self.all = [Column(tensor, self._length, self._directory) for tensor in tensors]
@@ -93,12 +92,12 @@ class Columns:
         arrays = (
             column.result(tokens[at] if tokens else None) for at, column in enumerate(self.all)
         )
-        return tree_unflatten([next(arrays) if x else None for x in present], structure)
+        return arranged([next(arrays) if x else None for x in present], structure)
 
 
-def tensors_of(y: Any) -> list[Tensor]:
-    return [torch.as_tensor(leaf) for leaf in tree_leaves(y) if leaf is not None]
+def tensors_of(y: Nest) -> list[Tensor]:
+    return [torch.as_tensor(leaf) for leaf in y.leaves if leaf is not None]
 
 
-def _describe(structure: TreeSpec, present: list[bool]) -> str:
-    return repr(tree_unflatten(["tensor" if x else None for x in present], structure))
+def _describe(structure: Structure, present: list[bool]) -> str:
+    return repr(arranged(["tensor" if x else None for x in present], structure))

@@ -10,8 +10,8 @@ import tastore
 from tastore._model.errors import DTypeError, InvalidArgumentError, ShapeError
 from tastore._rules.arguments import as_size
 from tastore.torch._array import TensorArray
-from tastore.torch._internals import tree_flatten, tree_unflatten
-from tastore.torch._spill import is_spillable
+from tastore.torch._layout import is_spillable
+from tastore.torch._nest import Nest, flattened
 from tastore.torch._tensors import refuse_tangent, stream_one
 from tastore.torch._wrap import wrap
 
@@ -50,7 +50,7 @@ class ArrayFeed:
             self._tracked = tracker.tracked(np.arange(self.length))
 
     def at(self, step: int) -> Tensor:
-        tensor = stream_one(self._array, step).to(self._devices.of(np.array([step])))
+        tensor = stream_one(self._array, step).to(self._devices.of([step]))
         return tensor.requires_grad_(bool(self.sources) and bool(self._tracked[step]))
 
     def give(self, step: int, gradient: Tensor, totals: list[Tensor | None]) -> None:
@@ -59,7 +59,7 @@ class ArrayFeed:
 
 class Feeds:
     def __init__(self, xs: Any, length: Any, directory: str | None) -> None:
-        leaves, self._structure = tree_flatten(xs, lambda node: isinstance(node, list))
+        leaves, self._structure = flattened(xs, lists_are_leaves=True)
         self._present = [leaf is not None for leaf in leaves]
         self.all = [_feed(leaf, directory) for leaf in leaves if leaf is not None]
         lengths = [feed.length for feed in self.all]
@@ -71,10 +71,10 @@ class Feeds:
             raise ShapeError(f"The lengths of a scan must agree, but xs has {lengths}{also}.")
         self.length = (lengths + given)[0]
 
-    def nest(self, tensors: list[Tensor]) -> Any:
+    def nest(self, tensors: list[Tensor]) -> Nest:
         """Arrange one tensor from each feed as `xs` is arranged."""
         rest = iter(tensors)
-        return tree_unflatten([next(rest) if x else None for x in self._present], self._structure)
+        return Nest([next(rest) if x else None for x in self._present], self._structure)
 
 
 def _feed(leaf: Any, directory: str | None) -> TensorFeed | ArrayFeed:

@@ -1,4 +1,4 @@
-"""What a scan keeps of each step: a nest of tensors and numbers, on disk."""
+"""What a scan keeps of each step, on disk."""
 
 from array import array
 from typing import Any, NamedTuple
@@ -7,8 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tastore.torch._internals import TreeSpec, tree_flatten, tree_unflatten
-from tastore.torch._spill import Layout, Spill
+from tastore.torch._ambient import Before
+from tastore.torch._layout import Layout, take_apart
+from tastore.torch._nest import Nest, Structure
+from tastore.torch._pages import Pages
+from tastore.torch._tensors import CPU
+
+
+class Frame(NamedTuple):
+    """All that it takes to run a step again."""
+
+    carry: Nest
+    kept: list[Tensor | None]  # Those of its xs that may vanish.
+    before: Before
 
 
 class _Slot(NamedTuple):
@@ -17,40 +28,52 @@ class _Slot(NamedTuple):
     is_number: bool  # A Python number, which comes back as one.
 
 
-_Plan = tuple[TreeSpec, tuple[_Slot | None, ...]]
+class _Plan(NamedTuple):
+    """A frame without its values."""
+
+    structure: Structure
+    carry_count: int
+    changed: tuple[torch.device | int, ...]
+    slots: tuple[_Slot | None, ...]
 
 
 class Frames:
     """A list that takes 16 bytes of memory a frame, as long as their shapes repeat."""
 
     def __init__(self, directory: str | None) -> None:
-        self._spill = Spill(directory)
+        self._pages = Pages(directory)
         self._starts = array("q")
         self._plans: list[_Plan] = []
         self._distinct: dict[_Plan, _Plan] = {}
 
-    def append(self, frame: Any) -> None:
-        self._starts.append(len(self._spill.array))
-        leaves, structure = tree_flatten(frame)
-        plan = (structure, tuple(None if leaf is None else self._put(leaf) for leaf in leaves))
+    def append(self, frame: Frame) -> None:
+        self._starts.append(self._pages.size)
+        leaves = [*frame.carry.leaves, *frame.before.values(), *frame.kept]
+        slots = tuple(None if leaf is None else self._put(leaf) for leaf in leaves)
+        plan = _Plan(frame.carry.structure, len(frame.carry.leaves), tuple(frame.before), slots)
         self._plans.append(self._distinct.setdefault(plan, plan))
 
-    def __getitem__(self, number: int) -> Any:
+    def __getitem__(self, number: int) -> Frame:
         """Return a frame whose tensors are leaves, and need a gradient if the originals did."""
-        structure, slots = self._plans[number]
+        structure, carry_count, changed, slots = self._plans[number]
         start = self._starts[number]
         leaves: list[Any] = []
         for slot in slots:
-            if slot is None:
-                leaves.append(None)
-                continue
-            indices = range(start, start + slot.layout.pieces)
-            tensor = self._spill.get(slot.layout, indices).requires_grad_(slot.requires_grad)
-            leaves.append(tensor.item() if slot.is_number else tensor)
-            start = indices.stop
-        return tree_unflatten(leaves, structure)
+            leaves.append(None if slot is None else self._get(slot, start))
+            start += 0 if slot is None else slot.layout.nbytes
+        carry, rest = leaves[:carry_count], leaves[carry_count:]
+        before = dict(zip(changed, rest, strict=False))
+        return Frame(Nest(carry, structure), rest[len(changed) :], before)
 
     def _put(self, leaf: Any) -> _Slot:
         is_number = not isinstance(leaf, Tensor)
         tensor = torch.from_numpy(np.array(leaf)) if is_number else leaf
-        return _Slot(self._spill.put(tensor)[0], tensor.requires_grad, is_number)
+        layout, data = take_apart(tensor)
+        self._pages.append(data.cpu().numpy())
+        return _Slot(layout, tensor.requires_grad, is_number)
+
+    def _get(self, slot: _Slot, start: int) -> Any:
+        data = torch.empty(slot.layout.nbytes, dtype=torch.uint8, device=CPU)
+        self._pages.read_into(data.numpy(), start)
+        tensor = slot.layout.tensor_over(data)
+        return tensor.item() if slot.is_number else tensor.requires_grad_(slot.requires_grad)

@@ -13,7 +13,8 @@ from torch import Tensor
 from tastore._model.errors import UnimplementedError
 from tastore._storage.location import PathLike, local_location
 from tastore.torch import _internals
-from tastore.torch._spill import Layout, Spill, is_spillable
+from tastore.torch._layout import Layout, is_spillable
+from tastore.torch._spill import Spill
 
 _CLEAR_AFTER_TENSORS = 256
 _CLEAR_AFTER_BYTES = 16 * 2**20
@@ -89,7 +90,7 @@ class _Spilled:
     def __del__(self) -> None:
         # Only noted, since the collector may run this while the array's lock is held.
         self._files.released.extend(self._indices)
-        self._files.released_bytes += self._layout.span * self._layout.dtype.itemsize
+        self._files.released_bytes += self._layout.nbytes
 
 
 class _Packer:

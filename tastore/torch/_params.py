@@ -35,14 +35,14 @@ class Params:
 
         Raises if it ends elsewhere than in those and `inputs`: a gradient would be lost there.
         """
-        own = {id(tensor) for tensor in inputs}
-        used, seen = set(), set()
-        edges = [_edge(tensor) for tensor in outputs]
-        while edges:
-            node, _ = edge = edges.pop()
-            if edge in self._numbers:
-                used.add(self._numbers[edge])
-            elif node not in seen:
+        own, numbers = set(map(id, inputs)), self._numbers
+        used: set[int] = set()
+        seen: set[Node | None] = {None}
+        edges: list[Any] = [_edge(tensor) for tensor in outputs]
+        for edge in edges:  # It grows on the way.
+            if edge in numbers:
+                used.add(numbers[edge])
+            elif (node := edge[0]) not in seen:
                 seen.add(node)
                 if (leaf := getattr(node, "variable", None)) is not None:
                     if id(leaf) not in own:
@@ -50,7 +50,7 @@ class Params:
                 elif _internals.node_number(node) < first_node:
                     raise _not_listed(f"a tensor from outside (its grad_fn is {node.name()})")
                 else:
-                    edges += [(to, at) for to, at in node.next_functions if to is not None]
+                    edges += node.next_functions
         return sorted(used)
 
     @contextmanager
@@ -83,8 +83,7 @@ def _items(params: Any) -> Iterator[Tensor | torch.nn.Module]:
 
 
 def _edge(tensor: Tensor) -> _Edge:
-    edge = get_gradient_edge(tensor)
-    return edge.node, edge.output_nr
+    return tensor.grad_fn or get_gradient_edge(tensor).node, tensor.output_nr
 
 
 def _not_listed(what: str) -> InvalidArgumentError:

@@ -12,9 +12,9 @@ from tastore.torch._ambient import Ambient
 from tastore.torch._columns import Columns, tensors_of
 from tastore.torch._feeds import Feeds, TensorFeed
 from tastore.torch._frames import Frames
-from tastore.torch._internals import tree_leaves
+from tastore.torch._nest import Nest, needing_gradient
 from tastore.torch._params import Params
-from tastore.torch._step import Step, needing_gradient, run_step
+from tastore.torch._step import Step, run_step
 from tastore.torch._tensors import has_gradients, stream_one
 
 Gradients = list[Tensor | None]
@@ -29,8 +29,7 @@ class Tape:
     columns: Columns
     params: Params
     ambient: Ambient
-    # For each step (its carry, those of its xs that may vanish, `Before`), then the last carry.
-    frames: Frames
+    frames: Frames  # One for each step, and one for the last carry.
     used: list[int]
 
     def __post_init__(self) -> None:
@@ -46,14 +45,14 @@ class Tape:
         """From the gradients of the last carry, return those of the first and of `sources`."""
         self._check_unchanged()
         totals = _Totals(self)
-        following = self.frames[self.feeds.length][0]
+        following = self.frames[self.feeds.length].carry
         with self.params.isolated(), self.ambient.rewinding() as buffers:
             for number in reversed(range(self.feeds.length)):
                 carry, kept, before = self.frames[number]
                 self.ambient.rewind(buffers, before)
                 grads = carry_grads + [column.sums.take(number) for column in self.columns.all]
                 if all(grad is None for grad in grads):
-                    carry_grads = [None] * len(needing_gradient(carry))
+                    carry_grads = [None] * len(needing_gradient(carry.leaves))
                 else:
                     carry_grads = self._step_back(number, carry, kept, following, grads, totals)
                 following = carry
@@ -62,9 +61,9 @@ class Tape:
     def _step_back(
         self,
         number: int,
-        carry: Any,
+        carry: Nest,
         kept: list[Tensor | None],
-        following: Any,
+        following: Nest,
         grads: Gradients,
         totals: "_Totals",
     ) -> Gradients:
@@ -73,12 +72,12 @@ class Tape:
         with torch.enable_grad(), self.ambient.autocast():
             outcome = run_step(self.step, carry, self.feeds.nest(xs), self.params)
         ys = tensors_of(outcome.y)
-        self._check_repeated(number, tree_leaves(outcome.carry) + ys, following, outcome.used)
+        self._check_repeated(number, outcome.carry.leaves + ys, following, outcome.used)
 
         # Outputs without a gradient are left out: zeros would turn an infinite slope into NaN.
-        outputs = zip(needing_gradient(outcome.carry) + ys, grads, strict=True)
+        outputs = zip(needing_gradient(outcome.carry.leaves) + ys, grads, strict=True)
         pairs = [(output, grad.to(output.device)) for output, grad in outputs if grad is not None]
-        carried = needing_gradient(carry)
+        carried = needing_gradient(carry.leaves)
         fed = [at for at, x in enumerate(xs) if x.requires_grad]
         params = [self.params.tensors[at] for at in outcome.used]
         found = iter(
@@ -109,9 +108,11 @@ class Tape:
                     "again. Call backward before the optimizer's step, or change a clone."
                 )
 
-    def _check_repeated(self, number: int, now: list[Any], following: Any, used: list[int]) -> None:
+    def _check_repeated(
+        self, number: int, now: list[Any], following: Nest, used: list[int]
+    ) -> None:
         """Catch all that cannot be rewound, from Python's random numbers to a changed mask."""
-        then = tree_leaves(following) + [
+        then = following.leaves + [
             stream_one(column.array, number).requires_grad_(bool(column.tracked[number]))
             for column in self.columns.all
         ]

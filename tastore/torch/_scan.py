@@ -11,12 +11,12 @@ from tastore.torch import _internals
 from tastore.torch._ambient import Ambient
 from tastore.torch._columns import Columns
 from tastore.torch._feeds import Feeds
-from tastore.torch._frames import Frames
-from tastore.torch._internals import tree_leaves, tree_map
+from tastore.torch._frames import Frame, Frames
+from tastore.torch._nest import Nest, arranged, needing_gradient
 from tastore.torch._nodes import empty_token, refuse_second_order
 from tastore.torch._params import Params
 from tastore.torch._replay import Tape
-from tastore.torch._step import Step, as_leaves, check_leaves, needing_gradient, run_step
+from tastore.torch._step import Step, run_step
 
 
 def scan(
@@ -61,54 +61,54 @@ def scan(
     """
     if not callable(step):
         raise DTypeError(f"The step of scan must be a function, got {step!r:.80}.")
-    check_leaves(init, "The init")
+    carry = Nest.of(init, "The init")
     location = None if directory is None else local_location(directory)
     feeds, declared = Feeds(xs, length, location), Params(params)
     columns = Columns(feeds.length, location)
-    starts = needing_gradient(init)
+    starts = needing_gradient(carry.leaves)
     if not feeds.length:
         return init, columns.results(None)
     is_differentiable = torch.is_grad_enabled() and (
-        needing_gradient([starts, declared.tensors]) or any(feed.sources for feed in feeds.all)
+        starts or needing_gradient(declared.tensors) or any(feed.sources for feed in feeds.all)
     )
-    carry = as_leaves(init)
+    carry = carry.cut_off()
     if not is_differentiable:
         for number in range(feeds.length):
             x = feeds.nest([feed.at(number) for feed in feeds.all])
             carry, y, _ = run_step(step, carry, x, declared)
             columns.write(number, y)
-        return as_leaves(carry), columns.results(None)
+        return carry.cut_off().tree(), columns.results(None)
 
     carry, tape = _record(step, carry, feeds, columns, declared, location)
-    ends = needing_gradient(carry)
+    ends = needing_gradient(carry.leaves)
     if not ends and not any(column.tracked.any() for column in columns.all):
-        return carry, columns.results(None)
+        return carry.tree(), columns.results(None)
     outputs = iter(_Scan.apply(tape, ends, *starts, *tape.sources()))  # type: ignore[no-untyped-call]
-    carry = tree_map(lambda leaf: next(outputs) if needing_gradient(leaf) else leaf, carry)
-    return carry, columns.results(list(outputs))
+    leaves = [next(outputs) if needing_gradient([leaf]) else leaf for leaf in carry.leaves]
+    return arranged(leaves, carry.structure), columns.results(list(outputs))
 
 
 def _record(
-    step: Step, carry: Any, feeds: Feeds, columns: Columns, params: Params, directory: str | None
-) -> tuple[Any, Tape]:
+    step: Step, carry: Nest, feeds: Feeds, columns: Columns, params: Params, directory: str | None
+) -> tuple[Nest, Tape]:
     """Run the steps. Each builds its graph, to show what it depends on, and drops it."""
     ambient, frames = Ambient(params.modules, params.tensors), Frames(directory)
     used: set[int] = set()
     with ambient.autocast():
         for number in range(feeds.length):
             xs = [feed.at(number) for feed in feeds.all]
-            arguments = [leaf for leaf in tree_leaves(carry) + xs if isinstance(leaf, Tensor)]
-            for leaf in (leaf for leaf in arguments if leaf.requires_grad):
+            arguments = [leaf for leaf in carry.leaves + xs if isinstance(leaf, Tensor)]
+            for leaf in needing_gradient(arguments):
                 leaf.register_hook(_refuse_escape)  # type: ignore[no-untyped-call]
             with ambient.recording(arguments) as before:
                 outcome = run_step(step, carry, feeds.nest(xs), params)
             kept = [x if feed.may_vanish else None for feed, x in zip(feeds.all, xs, strict=True)]
-            frames.append((carry, kept, before))
+            frames.append(Frame(carry, kept, before))
             columns.write(number, outcome.y)
             used.update(outcome.used)
-            carry = as_leaves(outcome.carry)
+            carry = outcome.carry.cut_off()
             del outcome  # Or the graphs of two steps would be alive at once.
-    frames.append((carry,))
+    frames.append(Frame(carry, [], {}))
     return carry, Tape(step, feeds, columns, params, ambient, frames, sorted(used))
 
 

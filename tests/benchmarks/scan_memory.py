@@ -79,7 +79,7 @@ def write_inputs(path, steps, shape):
 
 
 def run_all(options, folder):
-    """Return the medians by (method, steps). Rounds are interleaved, so that drift hits all."""
+    """Return the results by (method, steps). Rounds are interleaved, so that drift hits all."""
     for steps in {2, *options.steps}:
         write_inputs(folder / str(steps), steps, (options.batch, options.inputs))
     runs = {(method, steps): [] for steps in options.steps for method in METHODS}
@@ -88,15 +88,16 @@ def run_all(options, folder):
             command = [sys.executable, __file__, "--hidden", str(options.hidden), "--measure"]
             command += [method, folder / str(steps), folder / "2"]
             results.append(json.loads(subprocess.check_output(command)))
-    return {
+    return runs
+
+
+def report(options, runs):
+    """Print the table, and return whether all is well."""
+    short, long = options.steps
+    medians = {
         key: {name: statistics.median(result[name] for result in results) for name in results[0]}
         for key, results in runs.items()
     }
-
-
-def report(options, medians):
-    """Print the table, and return whether all is well."""
-    short, long = options.steps
     print(
         f"GRU, batch {options.batch}, hidden {options.hidden}, inputs {options.inputs}; "
         f"the median of {options.rounds}. MiB is the peak RSS that the pass adds.\n\n"
@@ -120,7 +121,9 @@ def report(options, medians):
             for (_, steps), result in medians.items()
         ),
     }
-    print()
+    rounds = zip(runs["scan", long], runs["plain", long], strict=True)
+    each = ", ".join(f"{ours['seconds'] / plain['seconds']:.2f}" for ours, plain in rounds)
+    print(f"\n- `scan` against plain, round by round: {each}")
     for claim, holds in checks.items():
         print(f"- {claim}: {'yes' if holds else 'NO'}")
     return all(checks.values())
@@ -132,7 +135,7 @@ def main():
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--hidden", type=int, default=512)
     parser.add_argument("--inputs", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--directory", help="a folder on a real disk, for the inputs and carries")
     parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -98,7 +98,8 @@ def test_suspended_hooks_see_nothing_and_come_back():
 def test_trees_keep_their_containers_and_take_none_as_a_leaf():
     tree = (namedtuple("Pair", "a b")(1, None), {"c": [2]})
     leaves, structure = _internals.tree_flatten(tree)
-    assert leaves == _internals.tree_leaves(tree) == [1, None, 2]
+    assert leaves == [1, None, 2]
     assert _internals.tree_unflatten(leaves, structure)[0].a == 1
-    assert _internals.tree_map(str, tree) == (("1", "None"), {"c": ["2"]})
+    assert _internals.tree_unflatten("xyz", structure) == (("x", "y"), {"c": ["z"]})
+    assert (structure.num_nodes, structure.is_leaf()) == (7, False)
     assert len({structure, _internals.tree_flatten(tree)[1]}) == 1

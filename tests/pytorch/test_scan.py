@@ -12,7 +12,9 @@ from torch import nn
 from torch.nn.functional import dropout, embedding
 
 import tastore
-from tastore.torch import TensorArray, offload, scan
+from tastore.torch import TensorArray, _internals, offload, scan
+from tastore.torch._nest import flattened
+from tastore.torch._pages import PAGE_BYTES
 from tests.pytorch.support import assert_close, gradients, leaf, loop, on_each_device
 
 
@@ -71,6 +73,16 @@ def test_autocast_is_replayed_though_backward_is_outside_it(device):
         outcomes.append(gradients(loss, list(layer.parameters())))
     assert_close(*outcomes)
     assert seen == {torch.bfloat16}
+
+
+def test_autocast_around_backward_does_not_reach_the_steps():
+    layer, seen = nn.Linear(2, 2), set()
+    h, _ = scan(
+        lambda h, _: (layer(h), seen.add(layer(h).dtype)), torch.ones(2), length=2, params=layer
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        h.sum().backward()
+    assert seen == {torch.float32}
 
 
 @on_each_device
@@ -133,6 +145,33 @@ def test_a_carry_may_hold_counters_masks_and_growing_tensors():
     assert type(actual.count) is int
     assert_close(actual, expected)
     assert_close(*(gradients(state.parts["past"].sum(), w) for state in (actual, expected)))
+
+
+@pytest.mark.parametrize("carry_bytes", [PAGE_BYTES // 3, PAGE_BYTES, 2 * PAGE_BYTES + 8])
+def test_carries_may_share_a_page_fill_one_or_take_several(carry_bytes):
+    w, init, xs = leaf(), leaf(carry_bytes // 8), leaf(7)
+    assert_like_the_loop(lambda h, x: ((h * w + x).sin(), h[-1]), init, xs, w, [w, init, xs])
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [None, 1, 2j, (), (1,), (1.0, None), (True, 2), ((), 1), ((1, 2), 3), [1, 2], {"a": (1,)}],
+)
+def test_the_short_cuts_take_a_nest_apart_as_pytorch_does(tree):
+    nest = flattened(tree)
+    assert nest.leaves == _internals.tree_flatten(tree)[0]
+    assert repr(nest.tree()) == repr(tree)
+
+
+def test_a_y_has_the_same_form_whether_it_holds_a_parameter_or_a_tensor():
+    w = nn.Parameter(torch.ones(()))
+    for nested in (lambda y: y, lambda y: (y, None)):
+
+        def step(count, _, nested=nested):
+            return count + 1, nested(w * 2 if count else w)
+
+        ys = flattened(scan(step, 0, length=2, params=w)[1]).leaves[0]
+        assert gradients(ys.stack().sum(), w) == (3,)
 
 
 def test_gradcheck_passes_with_complex_numbers():

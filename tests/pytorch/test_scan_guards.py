@@ -115,7 +115,7 @@ def add(h, x):
         (lambda: scan(add, 0, torch.ones(2), params="weight"), "tensors or modules"),
         (lambda: scan(None, 0, torch.ones(2)), "must be a function"),
         (lambda: scan(lambda h, x: x, 0, torch.ones(3, 2)), r"must return \(carry, y\)"),
-        (lambda: scan(lambda h, x: (object(), None), 0, length=1), "carry and y"),
+        (lambda: scan(lambda h, x: (object(), None), 0, length=1), "carry of scan"),
         (lambda: scan(lambda h, x: (h + 1, h or None), 0, length=2), "the same form"),
         (lambda: scan(lambda h, x: (h + 0.5, h), 0, length=2), "all steps agree"),
     ],

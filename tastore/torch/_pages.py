@@ -1,0 +1,47 @@
+"""A run of bytes that only grows, on disk."""
+
+from functools import lru_cache, partial
+
+import numpy as np
+
+import tastore
+from tastore._array.looking import read_unmapped
+from tastore._model.dtypes import Array
+
+PAGE_BYTES = 2**20
+
+
+class Pages:
+    """It goes to a temporary array a page at a time, so that many small steps share one commit.
+
+    Three pages are in memory: the one that is being filled, and the two that were read last.
+    """
+
+    def __init__(self, directory: str | None) -> None:
+        self._array = tastore.TensorArray(
+            "uint8",
+            dynamic_size=True,
+            clear_after_read=False,
+            element_shape=[PAGE_BYTES],
+            directory=directory,
+        )
+        self._filling = np.empty(PAGE_BYTES, np.uint8)
+        self._read_page = lru_cache(2)(partial(read_unmapped, self._array._handle))
+        self.size = 0
+
+    def append(self, data: Array) -> None:
+        while len(data):
+            at = self.size % PAGE_BYTES
+            part, data = data[: PAGE_BYTES - at], data[PAGE_BYTES - at :]
+            self._filling[at : at + len(part)] = part
+            self.size += len(part)
+            if not self.size % PAGE_BYTES:
+                self._array.append(self._filling)
+
+    def read_into(self, target: Array, start: int) -> None:
+        while len(target):
+            number, at = divmod(start, PAGE_BYTES)
+            part, target = target[: PAGE_BYTES - at], target[PAGE_BYTES - at :]
+            page = self._filling if number == self.size // PAGE_BYTES else self._read_page(number)
+            part[:] = page[at : at + len(part)]
+            start += len(part)

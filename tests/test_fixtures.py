@@ -28,9 +28,13 @@ CONTENTS = {
     "stacked-text": [np.array(word, STR) for word in ("żółw", "", "two\nlines")],
     "ragged-bytes": [np.array([b"\0", b"\xff\xfe"], object), np.array([[b""]], object)],
     "with-gradient": [block(0, 1, 2), block(2, 2, 2), "unwritten"],
+    "stacked-with-gradient": [block(0, 2), block(2, 2), "unwritten", block(4, 2)],
     "unflushed": [block(100, 2), "cleared", block(4, 2), block(6, 2), block(8, 2)],
 }
-GRADIENT = [np.zeros((1, 2), np.float32), 2 * block(1, 2, 2), "unwritten"]
+GRADIENTS = {
+    "with-gradient": [0 * block(0, 1, 2), 2 * block(1, 2, 2), "unwritten"],
+    "stacked-with-gradient": ["zero", 2 * block(1, 2), "unwritten", "zero"],
+}
 
 
 def assert_holds(ta, contents):
@@ -54,9 +58,9 @@ def test_version_1_opens_unchanged_and_takes_more(tmp_path, boot, name):
     contents, ta = CONTENTS[name], tastore.open(path)
     assert_holds(ta, contents)
     assert (ta.tensor_array_name, ta.attrs) == (name, {"made": 1, "later": ["é"]})
-    if name == "with-gradient":
+    if name in GRADIENTS:
         assert (ta.grad_sources(), ta.dynamic_size) == (["outer/gradients"], False)
-        assert_holds(ta.grad("outer/gradients"), GRADIENT)
+        assert_holds(ta.grad("outer/gradients"), GRADIENTS[name])
     assert file_bytes(path) == file_bytes(VERSION_1 / name)
 
     with tastore.open(path, "r+") as ta:

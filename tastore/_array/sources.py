@@ -20,6 +20,8 @@ from tastore._storage.lifecycle import GRADIENT_FOLDER, delete_array, staging
 from tastore._storage.snapshot import Snapshot
 from tastore._storage.store import open_store
 
+MAX_ZERO_RUNS = 4096  # They are read whenever the gradient is opened, and rows only when needed.
+
 
 def open_gradient(handle: Handle, source: str, prefix: Shape = ()) -> Handle:
     """Return the gradient array for `source`, making it on first use."""
@@ -118,6 +120,8 @@ def _create(snapshot: Snapshot, handle: Handle, source: str, prefix: Shape) -> N
         return
     shape = header.element_shape
     shape = None if shape is None else as_partial_shape((*prefix, *shape), "The gradient's shape")
+    # A ragged element's shape has to be copied, since the forward array may replace it later.
+    zero_bounds, rows_from = ((), 0) if snapshot.geometry.ragged else _filled_runs(snapshot)
     manifest = dataclasses.replace(
         forward,
         size=snapshot.size,
@@ -126,7 +130,7 @@ def _create(snapshot: Snapshot, handle: Handle, source: str, prefix: Shape) -> N
         clear_after_read=forward.temporary,
         max_rank=min(MAX_RANK, forward.max_rank + len(prefix)),
         is_gradient=True,
-        zero_prefix=0 if snapshot.geometry.ragged else _dense_prefix(snapshot),
+        zero_bounds=zero_bounds,
         created_attrs={},
         attrs={},
         uuid=uuid.uuid4().hex,
@@ -136,8 +140,8 @@ def _create(snapshot: Snapshot, handle: Handle, source: str, prefix: Shape) -> N
 
     def copy_shapes(gradient: Snapshot) -> None:
         commit = Commit(gradient, gradient.header)
-        for rows in snapshot.scan() if manifest.zero_prefix < snapshot.size else ():
-            rows = rows[(rows["state"] != UNWRITTEN) & (rows["index"] >= manifest.zero_prefix)]
+        for rows in snapshot.scan() if rows_from < snapshot.size else ():
+            rows = rows[(rows["state"] != UNWRITTEN) & (rows["index"] >= rows_from)]
             zeros = blank_rows(rows["index"], manifest.width)
             zeros["state"] = ZERO
             if manifest.width:
@@ -157,14 +161,16 @@ def _create(snapshot: Snapshot, handle: Handle, source: str, prefix: Shape) -> N
     Commit(snapshot, header._replace(sources=(*header.sources, source))).finish(snapshot.size)
 
 
-def _dense_prefix(snapshot: Snapshot) -> int:
-    """Count the elements before the first unwritten one."""
-    count = 0
+def _filled_runs(snapshot: Snapshot) -> tuple[tuple[int, ...], int]:
+    """Return the bounds of the first runs of elements that have a shape, and where more begin."""
+    bounds: list[int] = []
     for rows in snapshot.scan():
-        holes = np.flatnonzero(rows["state"] == UNWRITTEN)
-        if rows["index"][0] != count:
-            break
-        if len(holes):
-            return count + int(holes[0])
-        count += len(rows)
-    return count
+        is_filled = rows["state"] != UNWRITTEN
+        edges = np.flatnonzero(np.diff(is_filled, prepend=False, append=False)) + rows["index"][0]
+        if bounds and len(edges) and bounds[-1] == edges[0]:  # A run goes on in this shard.
+            bounds.pop()
+            edges = edges[1:]
+        bounds += edges.tolist()
+        if len(bounds) > 2 * MAX_ZERO_RUNS:
+            return tuple(bounds[: 2 * MAX_ZERO_RUNS]), bounds[2 * MAX_ZERO_RUNS]
+    return tuple(bounds), snapshot.size

@@ -35,7 +35,8 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 50e-6, 5e-3
 def missing(snapshot: Snapshot, handle: Handle) -> Array:
     check_fits_memory(handle.where, 8 * snapshot.size)
     is_missing = np.ones(snapshot.size, bool)
-    is_missing[: handle.manifest.zero_prefix] = False
+    for first, stop in handle.manifest.zero_runs:
+        is_missing[first:stop] = False
     for rows in snapshot.scan():
         is_missing[rows["index"]] = rows["state"] == UNWRITTEN
     return np.flatnonzero(is_missing)

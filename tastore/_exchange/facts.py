@@ -36,7 +36,8 @@ def gather_facts(handle: Handle, max_shards: int | None = None) -> Facts:
             "grad_sources": list(header.sources),
             "flushed": snapshot.is_flushed(),
         }
-        at_least = max(snapshot.shard_count, manifest.zero_prefix // snapshot.per_shard)
+        zeros = sum(stop - first for first, stop in manifest.zero_runs)
+        at_least = max(snapshot.shard_count, zeros // snapshot.per_shard)
         if max_shards is None or at_least <= max_shards >= len(snapshot.occupied_shards()):
             facts |= _census(snapshot)
         return facts

@@ -36,7 +36,7 @@ _SCHEMA = pa.schema(
         "max_rank": pa.int32(),
         "temporary": pa.bool_(),
         "is_gradient": pa.bool_(),
-        "zero_prefix": pa.int64(),
+        "zero_bounds": pa.list_(pa.int64()),
         "created_attrs": pa.string(),
         "attrs": pa.string(),
         "checksum": pa.string(),
@@ -58,8 +58,8 @@ class Manifest:
     max_rank: int
     temporary: bool = False
     is_gradient: bool = False
-    # Unwritten elements below this index are zero, so a dense array's gradient needs no rows.
-    zero_prefix: int = 0
+    # First, stop, first, stop...: in these runs an unwritten element is zero, and needs no row.
+    zero_bounds: tuple[int, ...] = ()
     created_attrs: dict[str, Any] = field(default_factory=dict)
     attrs: dict[str, Any] = field(default_factory=dict)
     uuid: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -75,6 +75,10 @@ class Manifest:
         object.__setattr__(self, "seed", int(self.uuid[:16], 16))
         object.__setattr__(self, "width", width)
 
+    @property
+    def zero_runs(self) -> list[tuple[int, int]]:
+        return list(zip(self.zero_bounds[::2], self.zero_bounds[1::2], strict=True))
+
     def to_fields(self) -> dict[str, Any]:
         fields = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
         return {"format_version": FORMAT_VERSION, **fields, "dtype": dtype_name(self.dtype)}
@@ -84,6 +88,7 @@ class Manifest:
         known = {item.name: fields[item.name] for item in dataclasses.fields(cls)}
         shape = known["element_shape"]
         known["element_shape"] = None if shape is None else tuple(shape)
+        known["zero_bounds"] = tuple(known["zero_bounds"])
         known["dtype"] = as_dtype(known["dtype"])
         return cls(**known)
 

@@ -83,6 +83,7 @@ class Snapshot:
         self.seen = -1  # The head when last caught up; -1 if every use must look again.
         self._replayed_head: int | None = None
         self._indexes: Cache[int, IndexFile] = Cache()
+        self._zero_bounds = np.array(manifest.zero_bounds, np.int64)
         self._blank = (0,) * (5 + manifest.width)
         self.flushed_header = decode_header(base.notes)
         self._set_header(self.flushed_header, force=True)
@@ -138,7 +139,7 @@ class Snapshot:
         row = file.row(index, slot) if file else (index, UNWRITTEN, *self._blank)
         if row is None:
             raise self.row_damage(index)
-        if row[STATE] == UNWRITTEN and index < self.manifest.zero_prefix:
+        if row[STATE] == UNWRITTEN and bisect_right(self.manifest.zero_bounds, index) % 2:
             return (index, ZERO, *self._blank)
         return row
 
@@ -154,8 +155,9 @@ class Snapshot:
         states = rows["state"]
         if not lenient and len(states) and states.max() == DAMAGED:
             raise self.row_damage(int(indices[states.argmax()]))
-        if self.manifest.zero_prefix:
-            states[(states == UNWRITTEN) & (indices < self.manifest.zero_prefix)] = ZERO
+        if len(self._zero_bounds):
+            is_zero = self._zero_bounds.searchsorted(indices, "right") % 2 == 1
+            states[(states == UNWRITTEN) & is_zero] = ZERO
         return rows
 
     def logged_rows(self, positions: Array) -> Rows:
@@ -208,7 +210,10 @@ class Snapshot:
 
     def occupied_shards(self) -> list[int]:
         """Return the shards in which any element is not unwritten."""
-        return sorted({*self.shards(), *range(-(-self.manifest.zero_prefix // self.per_shard))})
+        shards = set(self.shards())
+        for first, stop in self.manifest.zero_runs:
+            shards.update(range(first // self.per_shard, (stop - 1) // self.per_shard + 1))
+        return sorted(shards)
 
     def shard_indices(self, shard: int) -> Array:
         return np.arange(shard * self.per_shard, (shard + 1) * self.per_shard)

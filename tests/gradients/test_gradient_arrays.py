@@ -103,16 +103,39 @@ def test_a_source_that_is_no_text_is_refused_and_locks_nothing(source, path):
     assert ta.dynamic_size
 
 
-@pytest.mark.parametrize("written", [0, 10**6])
-def test_the_gradient_of_a_million_elements_takes_disk_only_where_touched(written, path):
-    touched = [3, 500_000, 999_999]
+@pytest.mark.parametrize("gaps", [slice(0), slice(None), slice(5, None, 1000)])
+def test_the_gradient_of_a_million_elements_takes_disk_only_where_touched(gaps, path):
+    touched, written = [3, 500_000, 999_999], np.delete(np.arange(10**6), gaps)
     with tastore.create(path, "float32", 10**6, element_shape=[4]) as ta:
-        ta.unstack(np.ones((written, 4), np.float32))
+        ta.scatter(written, np.ones((len(written), 4), np.float32))
         ta.grad("a").scatter(touched * 2, np.ones((6, 4)))
     assert disk_bytes(path / "grad") < 10**6
     gradient = tastore.open(path).grad("a")
     assert gradient.gather([0, *touched])[:, 0].tolist() == [0, 2, 2, 2]
     assert gradient.nbytes == 3 * 16
+
+
+@pytest.mark.parametrize("most_runs", [0, 3, 4096], ids=["rows", "runs and rows", "runs"])
+def test_a_gradient_is_zero_exactly_where_its_array_had_a_shape(most_runs, path, monkeypatch):
+    monkeypatch.setattr("tastore._array.sources.MAX_ZERO_RUNS", most_runs)
+    shard, size = 2**14, 6 * 2**14
+    runs = [(1, 3), (4, 5), (shard - 2, 2 * shard), (3 * shard, 3 * shard + 1), (size - 2, size)]
+    filled = np.concatenate([np.arange(*run) for run in runs])
+    with tastore.create(path, "int8", size, element_shape=()) as ta:
+        ta.scatter(filled, np.ones(len(filled), np.int8)).clear([1])
+        ta.grad("a").write(2, 7)
+        ta.write(0, 1)
+    gradient, states = tastore.open(path).grad("a"), np.full(size, "unwritten")
+    states[filled], states[2] = "zero", "written"
+    for array in gradient, tastore.copy(gradient, path.with_name("copy")):
+        assert_same(array.missing(), np.flatnonzero(states == "unwritten"))
+        assert array[filled].sum() == 7
+    assert gradient.index()["state"].to_pylist() == states.tolist()
+    for first, stop in runs:
+        assert gradient[first] == gradient.gather([first])[0] == 0
+        with pytest.raises(tastore.InvalidArgumentError, match="not been written"):
+            gradient[first - 1]
+        assert gradient[stop - 1] in (0, 7)
 
 
 @pytest.mark.parametrize("ragged", [False, True])

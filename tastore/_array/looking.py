@@ -33,10 +33,8 @@ def get_item(handle: Handle, key: Any) -> Any:
         value = read_written(handle, key)
         if value is not None:
             return value
-    first, *rest = (key or (...,)) if isinstance(key, tuple) else (key,)
-    if first is Ellipsis:
-        first, rest = slice(None), [Ellipsis, *rest] if rest else []
-    if isinstance(first, slice | list | range | tuple) or np.ndim(first) > 0:
+    first, rest = split_key(key)
+    if selects_many(first):
         block = _look_at_many(handle, first)
         if not rest:
             return block
@@ -55,6 +53,18 @@ def get_item(handle: Handle, key: Any) -> Any:
         return _part_of(handle, *read_part(snapshot, handle, row, rest))
 
     return handle.store.read(one)
+
+
+def split_key(key: Any) -> tuple[Any, list[Any]]:
+    """Return the part of a key that selects elements, and the parts that go into each."""
+    first, *rest = (key or (...,)) if isinstance(key, tuple) else (key,)
+    if first is Ellipsis:
+        first, rest = slice(None), [Ellipsis, *rest] if rest else []
+    return first, rest
+
+
+def selects_many(key: Any) -> bool:
+    return isinstance(key, slice | list | range | tuple) or np.ndim(key) > 0
 
 
 def _look_at_many(handle: Handle, key: Any) -> Block:

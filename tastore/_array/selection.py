@@ -22,7 +22,7 @@ from tastore._model.rows import (
 from tastore._model.shapes import PartialShape, Shape, is_full
 from tastore._rules import put, take
 from tastore._storage import system
-from tastore._storage.reader import empty_result
+from tastore._storage.bulk import empty_result
 from tastore._storage.snapshot import Snapshot
 
 _SURELY_FITS = 256 * 2**20  # Asking the system would cost more than a small read.

@@ -31,6 +31,7 @@ from tastore._model.rows import (
     set_shapes,
 )
 from tastore._storage import system
+from tastore._storage.bulk import checksums_of
 from tastore._storage.codec import VLEN_PREFIX
 from tastore._storage.folder import LocalFolder
 from tastore._storage.geometry import ZARR_ENTRY_BYTES, Geometry
@@ -46,7 +47,6 @@ from tastore._storage.log import (
     encode_record,
 )
 from tastore._storage.pools import run_all
-from tastore._storage.reader import checksums_of
 from tastore._storage.snapshot import ROW_BACKLOG, Snapshot
 from tastore._storage.system import Buffer, Descriptor
 

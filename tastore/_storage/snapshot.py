@@ -21,6 +21,7 @@ from tastore._model.rows import (
     row_dtype,
 )
 from tastore._storage import system
+from tastore._storage.bulk import BulkReader
 from tastore._storage.folder import Folder
 from tastore._storage.geometry import Geometry, index_name
 from tastore._storage.index import IndexFile, IndexFormat
@@ -41,7 +42,6 @@ from tastore._storage.log import (
 from tastore._storage.manifest import Manifest
 from tastore._storage.overlay import Overlay
 from tastore._storage.pools import Cache
-from tastore._storage.reader import Reader
 
 # A flush is due at this backlog. Logged and freed bytes count as they are, and each row as
 # ROW_BACKLOG, which bounds what opening has to replay to some 57,000 rows.
@@ -255,8 +255,8 @@ class Snapshot:
             self.reader = self._reader(self.geometry)
         self.header: Header = header
 
-    def _reader(self, geometry: Geometry) -> Reader:
-        return Reader(self.folder, self.manifest, geometry, self.log, max(1, self.shard_count))
+    def _reader(self, geometry: Geometry) -> BulkReader:
+        return BulkReader(self.folder, self.manifest, geometry, self.log, max(1, self.shard_count))
 
     def _replay(self, limit: int, suspicious: bool) -> None:
         """Apply whole ops up to `limit`, stopping before the first that is not intact.

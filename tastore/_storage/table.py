@@ -11,8 +11,8 @@ from xxhash import xxh3_64_intdigest
 from tastore._model.dtypes import Array
 from tastore._model.rows import shapes_of
 from tastore._model.shapes import Shape
+from tastore._storage.bulk import checksums_of, empty_result
 from tastore._storage.log import HEAD
-from tastore._storage.reader import checksums_of, empty_result
 from tastore._storage.snapshot import Snapshot
 from tastore._storage.store import Store
 

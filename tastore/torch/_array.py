@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 import tastore
-from tastore._array.looking import resolve
+from tastore._array.looking import resolve, selects_many, split_key
 from tastore._model.dtypes import Array, as_dtype
 from tastore._model.errors import ClosedError, UnimplementedError
 from tastore._model.rows import as_index_array
@@ -220,13 +220,11 @@ class TensorArray(Dataset[Tensor]):
 
     def __getitem__(self, key: Any) -> Any:
         array = self._array
-        first, *rest = (key or (...,)) if isinstance(key, tuple) else (key,)
-        if first is Ellipsis:
-            first, rest = slice(None), [Ellipsis, *rest] if rest else []
+        first, rest = split_key(key)
         # A part of an element is read alone only where it needs no gradient.
         part_later = rest if self._tracker.is_active() else []
         part_now = [] if part_later else rest
-        if not isinstance(first, slice | list | range | tuple) and np.ndim(first) == 0:
+        if not selects_many(first):
             index = as_int(first, "An index", self._where)
             index += len(array) if -len(array) <= index < 0 else 0
             element = self._one(index, array[(index, *part_now) if part_now else index])

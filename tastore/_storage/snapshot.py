@@ -162,7 +162,7 @@ class Snapshot:
 
     def logged_rows(self, positions: Array) -> Rows:
         size = self.row_struct.size
-        at_every_byte = np.ndarray(len(self.log) - size + 1, f"V{size}", self.log, 0, (1,))
+        at_every_byte = np.ndarray(positions.max(initial=0) + 1, f"V{size}", self.log, 0, (1,))
         return at_every_byte[positions].view(row_dtype(self.manifest.width))
 
     def all_logged_rows(self) -> Rows:

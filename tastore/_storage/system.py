@@ -168,9 +168,17 @@ class _Map:
             _unmap(*self._extent)
 
 
+class _MappedBytes(np.ndarray[Any, Any]):
+    def __repr__(self) -> str:
+        """Without the values: a debugger that shows those past the end would get a SIGBUS."""
+        return f"<{self.nbytes} mapped bytes>"
+
+    __str__ = __repr__
+
+
 def map_file(file: Descriptor, length: int, writable: bool = False) -> Array:
     """Map `length` bytes, which may reach past the end. The map goes with its last view."""
-    return np.asarray(_Map(file, length, writable))
+    return np.asarray(_Map(file, length, writable)).view(_MappedBytes)
 
 
 def drop_pages(array: Any) -> None:

@@ -199,3 +199,21 @@ def test_long_operations_show_progress(path, capsys):
     list(ta.batches(4, progress=True))
     shown = capsys.readouterr().err
     assert all(f"{label}: 100%" in shown for label in ("Writing", "Reading", "Verifying"))
+
+
+def test_a_debugger_may_show_every_local_variable(path):
+    code = """
+        import sys, numpy as np, tastore
+        shown = 0
+        def show(frame, event, argument):
+            global shown
+            if event == "return" and frame.f_globals["__name__"].startswith("tastore"):
+                arrays = [x for x in frame.f_locals.values() if isinstance(x, np.ndarray)]
+                shown += len([repr(array) + str(array) for array in arrays])
+        ta = tastore.create(sys.argv[1], "int8", element_shape=[2**13])
+        sys.setprofile(show)
+        ta.extend(np.ones((2, 2**13), "int8"))
+        ta.stack(), ta.flush(), ta.read(0), ta.view(1)
+        print(shown)
+    """
+    assert int(run_python(code, path)) > 100

@@ -13,7 +13,7 @@ import numpy as np
 from tastore._array.tensor_array import TensorArray
 from tastore._array.values import Source
 from tastore._model.dtypes import Array
-from tastore._model.errors import InvalidArgumentError
+from tastore._model.errors import InvalidArgumentError, ShapeError
 from tastore._rules.arguments import as_indices, as_ints, as_text
 from tastore._rules.put import check_lengths
 
@@ -45,16 +45,20 @@ def gather_grad(ta: TensorArray, indices: Any, upstream: Any, source: str = "gra
     ta.grad(source).scatter(indices, upstream)
 
 
-def scatter_grad(ta: TensorArray, indices: Any, source: str = "gradients") -> Array:
+def scatter_grad(ta: TensorArray, indices: Any, source: str = "gradients") -> Array | list[Array]:
     """ta[indices[k]] = value[k], so row k of the value's gradient is grad[indices[k]].
 
-    For no indices the result is empty, with 0 for whatever `element_shape` leaves unknown.
+    It is a list if the elements' shapes differ, as the value then was. For no indices the
+    result is empty, with 0 for whatever `element_shape` leaves unknown.
     """
     gradient = ta.grad(source)
     chosen = as_indices(indices, ta._handle.where)
-    if len(chosen):
+    if not len(chosen):
+        return np.zeros([0, *(dim or 0 for dim in gradient.element_shape or ())], gradient.dtype)
+    try:
         return gradient.gather(chosen)
-    return np.zeros([0, *(dim or 0 for dim in gradient.element_shape or ())], gradient.dtype)
+    except ShapeError:
+        return [gradient.read(index) for index in chosen]
 
 
 def concat_grad(ta: TensorArray, lengths: Any, upstream: Any, source: str = "gradients") -> None:

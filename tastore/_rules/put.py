@@ -65,9 +65,13 @@ def check_slot(where: str, index: int, state: int, was_read: bool, sums: bool) -
         reason = "written"
     else:
         return
+    advice = "To overwrite it, use replace, where the class has that."
+    if sums:  # A replace would lose the sum.
+        advice = "For another backward pass, use a new source, or drop_grad this one."
+        if state != CLEARED:
+            advice = "To go on adding, call grad(source) again."
     raise AlreadyWrittenError(
-        f"Cannot write index {index} of {where}: it has already been {reason}. "
-        "To overwrite it, use replace."
+        f"Cannot write index {index} of {where}: it has already been {reason}. {advice}"
     )
 
 

@@ -55,7 +55,8 @@ def check_states(where: str, rows: Rows, element_shape: PartialShape, looking: b
 def _cleared(where: str, index: int) -> ClearedError:
     return ClearedError(
         f"Cannot read index {index} of {where}: it has been cleared. To read an element more than "
-        "once, create the array with clear_after_read=False."
+        "once, create the array with clear_after_read=False; but the gradient of a temporary array "
+        "always clears."
     )
 
 

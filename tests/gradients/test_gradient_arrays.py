@@ -37,7 +37,7 @@ def test_a_read_blocks_later_sums_only_on_that_handle(form, path):
     ta = filled(form, path)
     gradient = ta.grad("a").write(0, form.value(0))
     gradient.read(0)
-    with pytest.raises(tastore.AlreadyWrittenError):
+    with pytest.raises(tastore.AlreadyWrittenError, match=r"call grad\(source\) again"):
         gradient.write(0, form.value(0))
     gradient.close()
     assert_same(ta.grad("a").write(0, form.value(0))[0], 2 * form.value(0))
@@ -181,6 +181,8 @@ def test_a_temporary_gradient_clears_on_read_and_starts_over_when_dropped():
     assert ta.grad("a").write(0, [1, 1]).write(0, [2, 3]).read(0).tolist() == [3, 4]
     with pytest.raises(tastore.ClearedError):
         ta.grad("a").read(0)
+    with pytest.raises(tastore.AlreadyWrittenError, match="use a new source"):
+        ta.grad("a").write(0, [1, 1])
     ta.drop_grad("a")
     assert ta.write(1, [3, 4]).grad("a").stack().tolist() == [[0, 0], [0, 0]]
 

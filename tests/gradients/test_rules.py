@@ -157,6 +157,12 @@ def test_gather_gradient_sums_over_repeated_indices_past_an_empty_scatter(infer_
     assert (nothing.shape, nothing.dtype) == (empty, np.float32)
 
 
+def test_the_gradient_of_a_scatter_of_differing_shapes_is_a_list():
+    ta = temporary().scatter([1, 0], [np.ones(2), np.ones(3)])
+    gradients.read_grad(ta, 0, [1, 2, 3])
+    assert [row.tolist() for row in gradients.scatter_grad(ta, [1, 0])] == [[0, 0], [1, 2, 3]]
+
+
 @pytest.mark.parametrize("lengths", [[1, 1], [4, -1], [2, 1], [1, 2, 1], [1, 2, 0, 0]])
 def test_concat_gradient_refuses_lengths_that_do_not_fit_and_adds_nothing(lengths):
     ta = temporary().split(np.ones(4), [1, 2, 1])

@@ -56,15 +56,22 @@ def run(
     ]
 
 
-def tie_read(key: Tensor, receipt: Tensor, flow: Tensor, value: Tensor) -> Tensor:
-    """Return `value`, whose gradient is deposited for the writes before `flow`."""
+def tie_read(
+    key: Tensor, receipt: Tensor, links: Any, flows: list[Tensor], value: Tensor
+) -> Tensor:
+    """Return `value`, whose gradient is deposited for the writes before `flows`.
+
+    `links` tells the flow of each element, as in `Ledger.deposit`.
+    """
     key = _in_this_graph(key)
+    results = [tf.TensorSpec([len(flows), TOKEN_LENGTH], FLOW_SPEC.dtype)]
 
     def backward(upstream: Tensor) -> list[Tensor]:
-        (token,) = run(Kernels.take_grad, key, [receipt, upstream], [FLOW_SPEC], "tastore_grad")
-        return [_first_order_only(key, token, upstream)]
+        inputs = [receipt, tf.constant(links, tf.int64), upstream]
+        (tokens,) = run(Kernels.take_grad, key, inputs, results, "tastore_grad")
+        return list(tf.unstack(_first_order_only(key, tokens, upstream)))
 
-    return _tie(value, [flow], backward)
+    return _tie(value, flows, backward)
 
 
 def tie_write(key: Tensor, receipt: Tensor, flow: Tensor, value: Tensor) -> Tensor | None:
@@ -110,6 +117,10 @@ def _tie(result: Tensor, origins: list[Tensor], backward: Callable[[Tensor], lis
         rule = handed_over.pop()
         if not tf.executing_eagerly():
             result = _refusing_default_gradient(result, origins[0])
+            # TensorFlow registers a graph's rules for good, and with them the array's files.
+            result.graph._tastore_rules = getattr(result.graph, "_tastore_rules", [])
+            result.graph._tastore_rules.append(rule)
+            rule = weakref.proxy(rule)
         return result, lambda upstream: [None, *rule(tf.convert_to_tensor(upstream))]
 
     return tf.custom_gradient(identity)(result, *origins)

@@ -17,7 +17,7 @@ from tastore import raw_ops
 from tastore._array.tensor_array import TensorArray
 from tastore._model.dtypes import Array
 from tastore._model.errors import ClosedError, InvalidArgumentError, UnimplementedError
-from tastore._model.shapes import PartialShape
+from tastore._model.shapes import PartialShape, is_full
 from tastore._rules.arguments import as_ints
 from tastore._storage.location import PathLike
 from tastore.tensorflow._ledger import Ledger, Receipt
@@ -47,6 +47,7 @@ class Kernels:
         self._declared_shape = array.element_shape
         self._directory = directory
         self._version = 0
+        self._written_in = np.zeros(0, np.int64)  # Each element's version; 0 if unwritten.
         self._ledger: Ledger | None = None
         self._lock = threading.Lock()
         _by_key[self.key] = self
@@ -61,6 +62,7 @@ class Kernels:
             self._begin(stamp)
             touched = op(self, *args)
             self._version += 1
+            self._versions()[np.asarray(touched[0], np.int64)] = self._version
             return np.full(2, self._version, np.int64), _receipt(self._version, touched)
 
     def take(
@@ -71,6 +73,12 @@ class Kernels:
             self._begin(stamp)
             value, touched = op(self, *args)
             return value, _receipt(int(stamp[1]), touched)
+
+    def versions_of(self, receipt: Array) -> Array:
+        """Return the version in which each of an op's elements was written."""
+        with self._lock:
+            versions: Array = self._versions()[Receipt.unpack(receipt).indices]
+            return versions
 
     def size(self, stamp: Array) -> tuple[np.int32]:
         self._check_current(stamp)
@@ -115,11 +123,16 @@ class Kernels:
 
     # The ops for `take`. A trace may know more of `element_shape` than has been written yet.
 
-    def read(self, is_eager: bool, index: Any) -> tuple[Array, Touched]:
+    def read(self, may_clear: bool, index: Any) -> tuple[Array, Touched]:
         value = self.array.read(index)
-        if self._clears and is_eager:
+        if self._clears and may_clear:
             self.array.clear([index])
         return value, ([index], value.size)
+
+    def read_traced(self, element_shape: PartialShape, index: Any) -> tuple[Array, Touched]:
+        if is_full(element_shape) and self.array.element_shape != element_shape:
+            self.array.gather([], element_shape)  # Teaches it the shape of unwritten elements.
+        return self.read(False, index)
 
     def gather(self, element_shape: PartialShape, indices: Any) -> tuple[Array, Touched]:
         value = self.array.gather(indices, element_shape)
@@ -135,9 +148,10 @@ class Kernels:
 
     # Backward. It needs no element, so it also works after `close`.
 
-    def take_grad(self, receipt: Array, upstream: Any) -> tuple[Array]:
+    def take_grad(self, receipt: Array, links: Array, upstream: Any) -> tuple[Array]:
         with self._lock:
-            return (self._open_ledger().deposit(Receipt.unpack(receipt), np.asarray(upstream)),)
+            ledger = self._open_ledger()
+            return (ledger.deposit(Receipt.unpack(receipt), links, np.asarray(upstream)),)
 
     def put_grad(self, receipt: Array, token: Array) -> tuple[Array, Array, bool]:
         with self._lock:
@@ -151,6 +165,13 @@ class Kernels:
                 "mode are not supported. Use tf.TensorArray for that part of the program."
             )
         return (np.float64(0),)
+
+    def _versions(self) -> Array:
+        if (held := len(self._written_in)) < len(self.array):
+            grown = np.zeros(max(len(self.array), 2 * held), np.int64)
+            grown[:held] = self._written_in
+            self._written_in = grown
+        return self._written_in
 
     def _open_ledger(self) -> Ledger:
         if self._ledger is None:

@@ -12,6 +12,7 @@ A token is ``[pass, count, tag, tag]``. A read gives ``[0, 1, random, random]``,
 
 import secrets
 from collections import defaultdict
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ import numpy as np
 from tastore._array.tensor_array import TensorArray
 from tastore._model.dtypes import Array, DType
 from tastore._model.errors import UnimplementedError
+from tastore._model.rows import groups
 from tastore._storage.location import PathLike
 
 TOKEN_LENGTH = 4
@@ -48,7 +50,7 @@ class Receipt(NamedTuple):
 class _Deposit(NamedTuple):
     token: Array
     indices: Array
-    slots: range
+    slots: Array
 
 
 class Ledger:
@@ -60,14 +62,20 @@ class Ledger:
         self._unclaimed: defaultdict[int, list[_Deposit]] = defaultdict(list)  # By link.
         self._passes: dict[int, defaultdict[int, list[int]]] = {}  # Each index's slots.
 
-    def deposit(self, receipt: Receipt, upstream: Array) -> Array:
-        """Keep the gradient of what an op read, and return its token."""
+    def deposit(self, receipt: Receipt, links: Array, upstream: Array) -> Array:
+        """Keep the gradient of what an op read, and return a token for each distinct link.
+
+        `links` has one for each element. If it is empty, all have the receipt's.
+        """
         if upstream.size != receipt.sizes.sum():
             raise self._unsupported()
-        token = np.array([0, 1, secrets.randbits(_TAG_BITS), secrets.randbits(_TAG_BITS)], float)
-        slots = self._parts.extend(receipt.cut(upstream.ravel()))
-        self._unclaimed[receipt.link].append(_Deposit(token, receipt.indices.copy(), slots))
-        return token
+        slots, tokens = np.array(self._parts.extend(receipt.cut(upstream.ravel()))), {}
+        for link, chosen in groups(links) if len(links) else [(receipt.link, slice(None))]:
+            tags = secrets.randbits(_TAG_BITS), secrets.randbits(_TAG_BITS)
+            token = tokens[link] = np.array([0, 1, *tags], float)
+            deposit = _Deposit(token, receipt.indices[chosen].copy(), slots[chosen])
+            self._unclaimed[link].append(deposit)
+        return np.stack([tokens[link] for link in sorted(tokens)])
 
     def collect(self, receipt: Receipt, token: Array) -> tuple[Array, Array, bool]:
         """Return the flat gradient of what an op wrote, the next token, and if any was read."""
@@ -94,7 +102,7 @@ class Ledger:
         number = int(token[0]) or 1 + secrets.randbits(52)
         slots_of = self._passes.pop(number, defaultdict(list))
         for deposit in deposits:
-            for index, slot in zip(deposit.indices.tolist(), deposit.slots, strict=True):
+            for index, slot in zip(deposit.indices.tolist(), deposit.slots.tolist(), strict=True):
                 slots_of[index].append(slot)
         return number, slots_of
 
@@ -103,9 +111,11 @@ class Ledger:
             return []
         waiting = self._unclaimed.pop(link, [])
         if 1 <= token[1] <= len(waiting):
-            count = int(token[1])
-            # Passes run one after another or, in a vectorized Jacobian, take turns at each op.
-            for chosen in slice(-count, None), slice(None, None, len(waiting) // count):
+            count, total = int(token[1]), len(waiting)
+            # Passes run one after another or, in a vectorized Jacobian, take turns at each op,
+            # perhaps behind what an earlier pass has left.
+            turns = (slice(at, None, (total - at) // count) for at in range(total - count + 1))
+            for chosen in chain([slice(-count, None)], turns):
                 deposits = waiting[chosen]
                 if np.array_equal(sum(deposit.token[1:] for deposit in deposits), token[1:]):
                     del waiting[chosen]

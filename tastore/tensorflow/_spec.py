@@ -1,11 +1,11 @@
 """What a trace knows about an array, and how TensorFlow takes one apart and rebuilds it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from tastore._model.errors import ShapeError
+from tastore._model.errors import ShapeError, UnimplementedError
 from tastore.tensorflow._autodiff import FLOW_SPEC
 
 STAMP_SPEC = tf.TensorSpec([2], tf.int64)
@@ -55,6 +55,12 @@ class Spec(tf.TypeSpec):  # type: ignore[misc]
 
     def _serialize(self) -> tuple[Any, ...]:
         return self._dtype, self._size, self._dynamic_size, self._element_shape, self._infers
+
+    def _to_legacy_output_types(self) -> NoReturn:
+        raise UnimplementedError(
+            "A tastore TensorArray cannot be the state of a tf.data loop, reduce or scan. Loop "
+            "with `for x in iter(dataset)` instead."
+        )
 
     def _to_components(self, value: Any) -> tuple[Any, ...]:
         return value._key, value._stamp, value._flow

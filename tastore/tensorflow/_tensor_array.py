@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn, Self, TypeVar, cast
 
+import numpy as np
 import tensorflow as tf
 
 from tastore._array import tensor_array
@@ -13,6 +14,7 @@ from tastore._storage.location import PathLike
 from tastore.tensorflow._autodiff import FLOW_SPEC, Tensor, key_tensor, run, tie_read, tie_write
 from tastore.tensorflow._kernels import Kernels, find
 from tastore.tensorflow._spec import STAMP_SPEC, Known, Spec
+from tastore.tensorflow._trail import Trail
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -49,6 +51,7 @@ class TensorArray(tf.__internal__.CompositeTensor):  # type: ignore[misc]
     _flow: Tensor
     _kernels: Kernels | None  # None while the tensors are symbolic.
     _traced: Known
+    _trail: Trail | None  # Likewise.
 
     @_op
     def __init__(
@@ -83,6 +86,8 @@ class TensorArray(tf.__internal__.CompositeTensor):  # type: ignore[misc]
         self._key = key_tensor(self._kernels)
         self._stamp = tf.zeros(STAMP_SPEC.shape, STAMP_SPEC.dtype)
         self._flow = tf.zeros(FLOW_SPEC.shape, FLOW_SPEC.dtype)
+        self._trail = Trail()
+        self._trail.add(self._stamp, self._flow)
 
     @property
     def dtype(self) -> Any:
@@ -144,7 +149,9 @@ class TensorArray(tf.__internal__.CompositeTensor):  # type: ignore[misc]
     def read(self, index: Any, name: str | None = None) -> Tensor:
         """Return one element. An unwritten one gives zeros if `element_shape` is full."""
         shape, name = self.element_shape, name or "tastore_read"
-        return self._take(Kernels.read, tf.executing_eagerly(), [index], shape, name)
+        if tf.executing_eagerly():
+            return self._take(Kernels.read, True, [index], shape, name)
+        return self._take(Kernels.read_traced, as_partial_shape(shape), [index], shape, name)
 
     @_op
     def gather(self, indices: Any, name: str | None = None) -> Tensor:
@@ -221,12 +228,16 @@ class TensorArray(tf.__internal__.CompositeTensor):  # type: ignore[misc]
         key: Tensor,
         stamp: Tensor,
         flow: Tensor,
+        trail: Trail | None = None,
     ) -> Self:
         array = cls.__new__(cls)
         array._dtype, array._size, array._dynamic_size = dtype, size, dynamic_size
         array._key, array._stamp, array._flow, array._traced = key, stamp, flow, known
         is_eager = all(tf.is_tensor(x) and not tf.is_symbolic_tensor(x) for x in (key, stamp))
         array._kernels = find(key) if is_eager else None
+        array._trail = (trail or Trail()) if is_eager else None
+        if array._trail is not None:
+            array._trail.add(stamp, flow)
         return array
 
     def _known(self) -> Known:
@@ -267,7 +278,8 @@ class TensorArray(tf.__internal__.CompositeTensor):  # type: ignore[misc]
         if flow is None:
             # A write that no tape saw must not cut the earlier ones off from later reads.
             stamp, flow = tf.stack([stamp[0], self._stamp[1]]), self._flow
-        return self._of(self._dtype, self._size, self._dynamic_size, known, self._key, stamp, flow)
+        array = self._dtype, self._size, self._dynamic_size
+        return self._of(*array, known, self._key, stamp, flow, self._trail)
 
     def _take(
         self, op: Callable[..., Any], option: Any, positions: list[Any], shape: Any, name: str
@@ -278,7 +290,12 @@ class TensorArray(tf.__internal__.CompositeTensor):  # type: ignore[misc]
         inputs = [self._stamp, *map(_integers, positions)]
         results = [tf.TensorSpec(shape, self._dtype), _RECEIPT_SPEC]
         value, receipt = run(kernel, self._key, inputs, results, name)
-        return tie_read(self._key, receipt, self._flow, value) if self._has_gradients() else value
+        if not self._has_gradients():
+            return value
+        links, flows = np.zeros(0, np.int64), list[Tensor]()
+        if self._kernels and self._trail and tf.executing_eagerly():
+            links, flows = self._trail.after(self._kernels.versions_of(receipt.numpy()))
+        return tie_read(self._key, receipt, links, flows or [self._flow], value)
 
     def _take_stacked(
         self, op: Callable[..., Any], positions: list[Any], count: Any, name: str

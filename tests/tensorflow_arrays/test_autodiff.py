@@ -1,6 +1,7 @@
 """Gradients through tastore.tensorflow.TensorArray are right, or raise."""
 
 import gc
+from contextlib import ExitStack, nullcontext
 
 import numpy as np
 import pytest
@@ -262,6 +263,69 @@ def test_a_write_that_the_tape_did_not_see_keeps_the_earlier_gradients():
             ta = ta.write(1, x[1])
         loss = early + ta.read(0) * ta.read(1) + tf.reduce_sum(ta.write(2, x[2]).stack())
     assert tape.gradient(loss, x).numpy().tolist() == [1 + 2 + 1, 0, 1]
+
+
+@pytest.mark.parametrize("op", ["read", "gather", "stack"])
+@pytest.mark.parametrize("other_tape", ["in between", "throughout"])
+def test_a_write_that_only_another_tape_saw_keeps_the_earlier_gradients(other_tape, op):
+    w, ours, theirs = tf.Variable(2.0), tf.GradientTape(), tf.GradientTape()
+    with ExitStack() as stack:
+        if other_tape == "throughout":
+            stack.enter_context(theirs)
+        with ours:
+            ta = floats().write(0, w * w)
+        with nullcontext() if other_tape == "throughout" else theirs:
+            ta = ta.write(1, w * 100)
+        with ours:
+            ta = ta.write(2, w * 10)
+            values = {
+                "read": lambda: [ta.read(index) for index in range(3)],
+                "gather": lambda: ta.gather([2, 1, 0]),
+                "stack": ta.stack,
+            }[op]()
+            loss = tf.reduce_sum(values)
+    assert ours.gradient(loss, w) == 4 + 10
+
+
+def test_stop_gradient_on_an_array_stops_only_what_goes_through_its_result():
+    w = tf.Variable(2.0)
+    with tf.GradientTape() as tape:
+        ta = floats().write(0, w * w)
+        loss = ta.read(0)
+        ta = tf.stop_gradient(ta).write(1, w * 10)
+        loss += 100 * ta.read(0) + ta.read(1)
+    assert tape.gradient(loss, w) == 4 + 10
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda ta, tape, w: tf.function(lambda: ta.read(0), autograph=False)(),
+        lambda ta, tape, w: list(tf.data.Dataset.range(1).map(ta.read)),
+        lambda ta, tape, w: tape.jacobian(ta.stack(), w),
+    ],
+    ids=["function", "dataset", "jacobian"],
+)
+def test_an_array_that_a_graph_has_captured_goes_with_that_graph(use, tmp_path):
+    w = tf.Variable(2.0)
+    with tf.GradientTape(persistent=True) as tape:
+        use(floats(1, directory=tmp_path).write(0, w * w), tape, w)
+    del tape
+    gc.collect()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_jacobian_of_a_persistent_tape_within_a_traced_function_is_right():
+    @tf.function
+    def jacobian(ta, w):
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(w)
+            for index in tf.range(3):
+                ta = ta.write(index, tf.constant(X)[index] * w)
+            result = ta.stack() ** 2
+        return tape.jacobian(result, w)
+
+    assert_allclose(jacobian(floats(), tf.constant(2.0)), 4 * X**2)
 
 
 def test_an_array_still_grows_after_a_backward_pass():

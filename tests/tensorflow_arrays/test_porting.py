@@ -247,3 +247,25 @@ def test_the_example_trains_like_its_twin_and_leaves_no_file(tmp_path):
     np.testing.assert_allclose(losses[:, 0], losses[:, 1], atol=2e-3)
     assert losses[-1, 1] < losses[0, 1] - 1
     assert not list(tmp_path.glob("tastore-*"))
+
+
+def test_a_traced_read_gives_zeros_of_the_shape_that_another_branch_would_write():
+    @tf.function
+    def program(ta, flag):
+        if flag:
+            ta = ta.write(0, tf.ones(2))
+        return ta.read(1)
+
+    assert program(TensorArray(tf.float32, 2), tf.constant(False)).numpy().tolist() == [0, 0]
+
+
+def test_a_dataset_loop_raises_and_the_advice_works():
+    @tf.function
+    def program(ta, prepare):
+        for index in prepare(tf.data.Dataset.range(2)):
+            ta = ta.write(index, index)
+        return ta.stack()
+
+    with pytest.raises(Exception, match=r"iter\(dataset\)"):
+        program(TensorArray(tf.int64, 2), lambda dataset: dataset)
+    assert program(TensorArray(tf.int64, 2), lambda data: iter(data)).numpy().tolist() == [0, 1]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from multiprocessing.util import Finalize
 
 from tastore._model.errors import storage_error
+from tastore._model.extras import uncompiled
 from tastore._storage import system
 from tastore._storage.lifecycle import mark_moved
 
@@ -26,6 +27,7 @@ class Scratch:
         Finalize(self, _remove, (self.location,), exitpriority=-1)
 
 
+@uncompiled  # The last reference may go within a compiled function.
 def _remove(location: str) -> None:
     with suppress(OSError):
         for name in os.listdir(location):

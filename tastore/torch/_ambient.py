@@ -2,33 +2,30 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tastore.torch import _internals
+from tastore.torch._buffers import Buffer, buffers_of
 from tastore.torch._tensors import CPU
+from tastore.torch._variables import Variables
 
-# What one step changed, as it was before: generators by their device, and buffers by their number.
-Before = dict[torch.device | int, Tensor]
+RandomSource = torch.device | torch.Generator  # A device stands for its default generator.
+Before = dict[RandomSource | Buffer, Tensor | None]  # What one step changed, as it was before.
 
 
 class Ambient:
-    def __init__(self, modules: list[torch.nn.Module], tensors: list[Tensor]) -> None:
+    def __init__(self, step: Any, modules: list[torch.nn.Module], tensors: list[Tensor]) -> None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         kinds = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
         self._autocast = {kind: _autocast_state(kind) for kind in kinds}
         self._modes = [(module, module.training) for module in modules]
-        self._places = [
-            (module, name)
-            for module in modules
-            for name, buffer in module.named_buffers(recurse=False)
-            if not buffer.requires_grad
-        ]
-        self._stamps = [_stamp(buffer) for buffer in self._buffers()]
-        self._copies = [buffer.clone() for buffer in self._buffers()]
-        self._changing: set[int] = set()
-        self._devices = {CPU, *(tensor.device for tensor in tensors + self._copies)}
+        self._variables = Variables(step, modules)
+        self._buffers = buffers_of(modules)
+        copies = [buffer.copy for buffer in self._buffers if buffer.copy is not None]
+        self._random: set[RandomSource] = {CPU, *(tensor.device for tensor in tensors + copies)}
+        self._random.update(self._variables.generators())
 
     def precision(self, device: torch.device) -> torch.dtype | None:
         """Return the dtype that autocast computes in on `device`, if it is on."""
@@ -37,80 +34,82 @@ class Ambient:
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        # Its cache would carry nodes from one step's graph into the next.
-        with ExitStack() as stack:
+        with ExitStack() as undo:
             for kind, (dtype, enabled) in self._autocast.items():
-                if enabled or _autocast_state(kind) != (dtype, enabled):
-                    stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+                if _autocast_state(kind) != (dtype, enabled):
+                    undo.enter_context(torch.autocast(kind, dtype, enabled))
+            # Its cache would carry nodes from one step's graph into the next.
+            undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
             yield
 
     @contextmanager
-    def recording(self, arguments: Iterable[Tensor]) -> Iterator[Before]:
+    def recording(self, arguments: Iterable[Tensor], is_first_step: bool) -> Iterator[Before]:
         """Around a step. The dict is filled when that ends."""
-        self._devices.update(tensor.device for tensor in arguments)
+        self._random.update(tensor.device for tensor in arguments)
         states = self._random_states()
         before: Before = {}
         yield before
-        for device, state in states.items():
-            if not torch.equal(state, _random_state(device)):
-                before[device] = state
-        for number, buffer in enumerate(self._buffers()):
-            held, version = self._stamps[number]
-            if buffer is not held or _internals.version(buffer) != version:
-                before[number] = self._copies[number]
-                self._copies[number] = buffer.detach().clone()
-                self._stamps[number] = _stamp(buffer)
-                self._changing.add(number)
+        for source, state in states.items():
+            if not torch.equal(state, _random_state(source)):
+                before[source] = state
+        for buffer in self._buffers:
+            earlier = buffer.copy
+            if buffer.follow(is_first_step):
+                before[buffer] = earlier
+
+    def finish(self) -> None:
+        """After the last step."""
+        self._variables.remember()
+        self._last_states = self._random_states()
+        for buffer in self._buffers:
+            buffer.check_followed()
 
     @contextmanager
-    def rewinding(self) -> Iterator[dict[int, Tensor]]:
+    def rewinding(self) -> Iterator[dict[Buffer, Tensor | None]]:
         """Around a backward pass, which leaves no trace. It yields the state for `rewind`."""
-        with ExitStack() as undo:
-            for device, state in self._random_states().items():
-                undo.callback(_set_random_state, device, state)
+        with self._variables.as_remembered(), ExitStack() as undo:
+            for source, state in self._random_states().items():
+                undo.callback(_set_random_state, source, state)
+                _set_random_state(source, self._last_states[source])  # A step may fork them.
             for module, training in self._modes:
                 undo.callback(setattr, module, "training", module.training)
                 module.training = training
-            # Stand-ins, or a BatchNorm would count every batch twice.
-            for (module, name), copy in zip(self._places, self._copies, strict=True):
-                undo.callback(setattr, module, name, getattr(module, name))
-                setattr(module, name, copy.clone())
-            yield {number: self._copies[number] for number in self._changing}
+            for buffer in self._buffers:  # Or a BatchNorm would count every batch twice.
+                undo.enter_context(buffer.borrowed())
+            yield {buffer: buffer.copy for buffer in self._buffers if buffer.is_changing}
 
-    def rewind(self, buffers: dict[int, Tensor], before: Before) -> None:
+    def rewind(self, buffers: dict[Buffer, Tensor | None], before: Before) -> None:
         """Go back over one step."""
         for key, value in before.items():
-            if isinstance(key, int):
+            if isinstance(key, Buffer):
                 buffers[key] = value
-            else:
+            elif value is not None:
                 _set_random_state(key, value)
-        for number, value in buffers.items():
-            setattr(*self._places[number], value.clone())
+        for buffer, value in buffers.items():
+            buffer.set(value)
 
-    def _buffers(self) -> list[Tensor]:
-        return [getattr(module, name) for module, name in self._places]
-
-    def _random_states(self) -> dict[torch.device, Tensor]:
-        return {device: _random_state(device) for device in self._devices}
+    def _random_states(self) -> dict[RandomSource, Tensor]:
+        return {source: _random_state(source) for source in self._random}
 
 
 def _autocast_state(kind: str) -> tuple[torch.dtype, bool]:
     return torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
 
-def _stamp(buffer: Tensor) -> tuple[Tensor, int]:
-    return buffer, _internals.version(buffer)
-
-
-def _random_state(device: torch.device) -> Tensor:
-    if device == CPU:
+def _random_state(source: RandomSource) -> Tensor:
+    if not isinstance(source, torch.device):
+        return source.get_state()
+    if source == CPU:
         return torch.get_rng_state()
-    state: Tensor = torch.get_device_module(device).get_rng_state(device)
+    state: Tensor = torch.get_device_module(source).get_rng_state(source)
     return state
 
 
-def _set_random_state(device: torch.device, state: Tensor) -> None:
-    if device == CPU:
+def _set_random_state(source: RandomSource, state: Tensor) -> None:
+    if not isinstance(source, torch.device):
+        source.set_state(state)
+    elif source == CPU:
         torch.set_rng_state(state)
     else:
-        torch.get_device_module(device).set_rng_state(state, device)
+        torch.get_device_module(source).set_rng_state(state, source)

@@ -12,6 +12,7 @@ import tastore
 from tastore._array.looking import resolve, selects_many, split_key
 from tastore._model.dtypes import Array, as_dtype
 from tastore._model.errors import ClosedError, UnimplementedError
+from tastore._model.extras import uncompiled
 from tastore._model.rows import as_index_array
 from tastore._model.shapes import PartialShape
 from tastore._rules.arguments import as_int, as_ints
@@ -32,6 +33,7 @@ class TensorArray(Dataset[Tensor]):
     that, see `scan` and `offload`.
     """
 
+    @uncompiled
     def __init__(
         self,
         dtype: Any,
@@ -118,6 +120,7 @@ class TensorArray(Dataset[Tensor]):
 
     # Writing
 
+    @uncompiled
     def write(self, index: Any, value: Any, name: str | None = None) -> Self:
         """Give element `index` its value, once."""
         position, value = as_int(index, "index", self._where), self._value(value)
@@ -125,6 +128,7 @@ class TensorArray(Dataset[Tensor]):
         self._written_one(position, value)
         return self
 
+    @uncompiled
     def scatter(self, indices: Any, value: Any, name: str | None = None) -> Self:
         """Write ``value[k]`` at ``indices[k]``. `value` may be a list of differing tensors."""
         chosen, values = as_ints(indices, "indices", self._where), self._values(value)
@@ -132,6 +136,7 @@ class TensorArray(Dataset[Tensor]):
         self._written_many(chosen, values)
         return self
 
+    @uncompiled
     def unstack(self, value: Any, name: str | None = None) -> Self:
         """Write ``value[k]`` at k."""
         values = self._values(value)
@@ -140,6 +145,7 @@ class TensorArray(Dataset[Tensor]):
             self._written_many(np.arange(len(values)), values)
         return self
 
+    @uncompiled
     def split(self, value: Any, lengths: Any, name: str | None = None) -> Self:
         """Cut `value` along axis 0 into one piece per element."""
         pieces, value = as_ints(lengths, "lengths", self._where), self._value(value)
@@ -150,6 +156,7 @@ class TensorArray(Dataset[Tensor]):
         )
         return self
 
+    @uncompiled
     def append(self, value: Any) -> int:
         """Write a new last element and return its index."""
         value = self._value(value)
@@ -157,6 +164,7 @@ class TensorArray(Dataset[Tensor]):
         self._written_one(index, value)
         return index
 
+    @uncompiled
     def extend(self, values: Any) -> range:
         """Append elements in one op, and return their consecutive indices."""
         values = self._values(values)
@@ -169,21 +177,25 @@ class TensorArray(Dataset[Tensor]):
 
     # Reading
 
+    @uncompiled
     def read(self, index: Any, name: str | None = None) -> Tensor:
         """Return one element, and clear it if `clear_after_read` is set."""
         position = as_int(index, "index", self._where)
         return self._one(position, self._array.read(position))
 
+    @uncompiled
     def gather(self, indices: Any, element_shape: Any = None, name: str | None = None) -> Tensor:
         """Read the elements at `indices`, stacked along a new first axis."""
         chosen = as_ints(indices, "indices", self._where)
         return self._stacked(chosen, self._array.gather(chosen, element_shape))
 
+    @uncompiled
     def stack(self, name: str | None = None) -> Tensor:
         """`gather` all elements."""
         block = self._array.stack()
         return self._stacked(np.arange(len(block)), block)
 
+    @uncompiled
     def concat(self, name: str | None = None) -> Tensor:
         """Read all elements, joined along their first axis."""
         array = self._array
@@ -207,6 +219,7 @@ class TensorArray(Dataset[Tensor]):
             "that were written. To keep them on disk, use tastore.torch.wrap(stored, source)."
         )
 
+    @uncompiled
     def close(self, name: str | None = None) -> None:
         """Remove the files, once no `scan` needs them. Backward still works afterwards."""
         tracker, self._open_tracker = self._open_tracker, None
@@ -215,9 +228,11 @@ class TensorArray(Dataset[Tensor]):
 
     # Looking: these never clear, and raise on an unwritten element
 
+    @uncompiled
     def __len__(self) -> int:
         return len(self._array)
 
+    @uncompiled
     def __getitem__(self, key: Any) -> Any:
         array = self._array
         first, rest = split_key(key)
@@ -239,14 +254,22 @@ class TensorArray(Dataset[Tensor]):
             return torch.stack([element[tuple(part_later)] for element in stacked])
         return stacked[(slice(None), *part_later)] if part_later else stacked
 
+    @uncompiled
     def __getitems__(self, indices: Any) -> list[Tensor]:
         """A batched fetch, for DataLoader."""
         array = self._array
         chosen = as_index_array(resolve(array._handle, list(indices), len(array))).tolist()
         return list(map(self._one, chosen, array.__getitems__(chosen)))
 
+    @uncompiled
     def __iter__(self) -> Iterator[Tensor]:
-        return (self._one(index, value) for index, value in enumerate(self._array))
+        values = enumerate(self._array)
+
+        @uncompiled
+        def following() -> Tensor:
+            return self._one(*next(values))
+
+        return iter(following, None)
 
     def __repr__(self) -> str:
         if self._open_tracker is None:

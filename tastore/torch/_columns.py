@@ -12,7 +12,7 @@ from tastore._model.limits import MAX_UNDECLARED_RAGGED_RANK
 from tastore.torch._array import TensorArray
 from tastore.torch._nest import Nest, Structure, arranged
 from tastore.torch._sums import Sums
-from tastore.torch._tensors import stream_one
+from tastore.torch._tensors import CPU, stream_one
 from tastore.torch._tracker import Devices, Tracker
 
 
@@ -96,7 +96,10 @@ class Columns:
 
 
 def tensors_of(y: Nest) -> list[Tensor]:
-    return [torch.as_tensor(leaf) for leaf in y.leaves if leaf is not None]
+    present = (leaf for leaf in y.leaves if leaf is not None)
+    return [
+        leaf if isinstance(leaf, Tensor) else torch.tensor(leaf, device=CPU) for leaf in present
+    ]
 
 
 def _describe(structure: Structure, present: list[bool]) -> str:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tastore.torch._ambient import Before
+from tastore.torch._ambient import Before, RandomSource
+from tastore.torch._buffers import Buffer
 from tastore.torch._layout import Layout, take_apart
 from tastore.torch._nest import Nest, Structure
 from tastore.torch._pages import Pages
@@ -33,7 +34,7 @@ class _Plan(NamedTuple):
 
     structure: Structure
     carry_count: int
-    changed: tuple[torch.device | int, ...]
+    changed: tuple[RandomSource | Buffer, ...]
     slots: tuple[_Slot | None, ...]
 
 

@@ -1,11 +1,13 @@
 """Every private PyTorch API that this package uses. Each has a test of its own."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.autograd.graph import Node
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
@@ -47,17 +49,36 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def buffer_names(module: torch.nn.Module) -> list[str]:
+    """Unlike `named_buffers`, this lists those that are None."""
+    return list(module._buffers.keys())
+
+
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the dict in which `functional_call` swaps parameters. Scripted modules have none."""
+    return module._parameters if isinstance(module._parameters, dict) else {}
+
+
+def version_restored(tensor: Tensor) -> AbstractContextManager[None]:
+    """Leave the changes made within out of the count."""
+    return _unsafe_preserve_version_counter(tensor)
+
+
 @contextmanager
 def hooks_suspended(tensor: Tensor) -> Iterator[None]:
-    """Keep what `register_hook` and `retain_grad` set up from seeing gradients."""
-    # Emptied in place, because the engine holds this very dict.
+    """Keep what `register_hook` and `retain_grad` set up from seeing this thread's gradients."""
+    # Changed in place, because the engine holds this very dict.
     hooks: dict[int, Any] = tensor._backward_hooks or {}
-    suspended = dict(hooks)
+    suspended, thread = dict(hooks), threading.get_ident()
     retained = tensor.grad if tensor.retains_grad else None
-    hooks.clear()
+
+    def in_other_threads(hook: Any) -> Callable[[Tensor], Any]:
+        return lambda gradient: None if threading.get_ident() == thread else hook(gradient)
+
+    hooks.update({key: in_other_threads(hook) for key, hook in suspended.items()})
     try:
         yield
     finally:
-        hooks.update(suspended)
+        hooks.update({key: hook for key, hook in suspended.items() if key in hooks})
         if tensor.retains_grad:
             tensor.grad = retained

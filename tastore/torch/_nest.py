@@ -33,8 +33,8 @@ class Nest(NamedTuple):
                 or (isinstance(leaf, int) and abs(leaf) < 2**63)
             ):
                 raise DTypeError(
-                    f"{name} of scan may hold dense tensors, 64-bit numbers and None, in tuples, "
-                    f"lists and dicts, but got {leaf!r:.80}."
+                    f"{name} of scan may hold dense tensors, None and Python's numbers up to 64 "
+                    f"bits, in tuples, lists and dicts, but got {leaf!r:.80}."
                 )
         return nest
 

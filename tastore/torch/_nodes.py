@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tastore._model.errors import UnimplementedError
+from tastore._model.extras import uncompiled
 from tastore.torch._tensors import CPU
 
 Send = Callable[[Tensor], None]
@@ -54,6 +55,7 @@ class _Write(torch.autograd.Function):
         return empty_token()
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, *_: Any) -> tuple[None, Tensor | None]:
         refuse_second_order()
         gradient = ctx.fetch()
@@ -72,6 +74,7 @@ class _Read(torch.autograd.Function):
         return value.detach()  # An input itself would come back as a view that cannot be changed.
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[None, ...]:
         refuse_second_order()
         if upstream[0] is not None:

@@ -2,22 +2,18 @@
 
 import os
 import weakref
-from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from tastore._model.errors import UnimplementedError
+from tastore._model.extras import uncompiled
 from tastore._storage.location import PathLike, local_location
 from tastore.torch import _internals
-from tastore.torch._layout import Layout, is_spillable
-from tastore.torch._spill import Spill
-
-_CLEAR_AFTER_TENSORS = 256
-_CLEAR_AFTER_BYTES = 16 * 2**20
+from tastore.torch._layout import is_spillable
+from tastore.torch._spill import Spill, Spilled
 
 
 @contextmanager
@@ -29,7 +25,7 @@ def offload(directory: PathLike | None = None) -> Iterator[None]:
     views of either stay in memory, where they are anyway; so do sparse tensors and subclasses.
     The graph itself still takes some memory for every op.
     """
-    packer = _Packer(None if directory is None else local_location(directory))
+    packer = _Packer(directory)
     with torch.autograd.graph.saved_tensors_hooks(packer.pack, _Saved.load):
         yield
     packer.spill_waiting()
@@ -39,12 +35,13 @@ class _Saved:
     """What autograd holds in place of a tensor: the tensor itself, until that is spilled."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.held: Tensor | _Spilled = tensor.detach()
+        self.held: Tensor | Spilled = tensor.detach()
         self.version = _internals.version(tensor)
 
+    @uncompiled
     def load(self) -> Tensor:
         held = self.held
-        if isinstance(held, _Spilled):
+        if isinstance(held, Spilled):
             return held.load()
         # Autograd leaves this check to whoever hooks its saved tensors.
         if _internals.version(held) != self.version:
@@ -56,56 +53,17 @@ class _Saved:
         return held
 
 
-class _Files(Spill):
-    """A spill that gives back the space of tensors that are no longer needed."""
-
-    def __init__(self, directory: str | None) -> None:
-        super().__init__(directory)
-        self.pid = os.getpid()
-        self.released: deque[int] = deque()
-        self.released_bytes = 0
-
-    def tidy(self) -> None:
-        is_due = (
-            len(self.released) >= _CLEAR_AFTER_TENSORS or self.released_bytes >= _CLEAR_AFTER_BYTES
-        )
-        if is_due and self.pid == os.getpid():  # What a forked child drops, its parent may need.
-            indices, self.released_bytes = [], 0
-            with suppress(IndexError):
-                while True:
-                    indices.append(self.released.popleft())
-            self.array.clear(indices)
-
-
-class _Spilled:
-    """A saved tensor on disk. It has the values of that moment, whatever happens to the tensor."""
-
-    def __init__(self, files: _Files, layout: Layout, indices: list[int]) -> None:
-        self._files, self._layout, self._indices = files, layout, indices
-
-    def load(self) -> Tensor:
-        self._files.tidy()
-        return self._files.get(self._layout, self._indices)
-
-    def __del__(self) -> None:
-        # Only noted, since the collector may run this while the array's lock is held.
-        self._files.released.extend(self._indices)
-        self._files.released_bytes += self._layout.nbytes
-
-
 class _Packer:
     """It holds everything weakly, because autograd keeps the hooks as long as it likes."""
 
-    def __init__(self, directory: str | None) -> None:
-        self._directory = directory
-        self._files: weakref.WeakValueDictionary[int, _Files] = weakref.WeakValueDictionary()
-        # Many ops save the same tensor, and a loop saves a computed weight at every step.
-        self._known: weakref.WeakKeyDictionary[
-            torch.UntypedStorage, weakref.WeakValueDictionary[Any, _Spilled]
-        ] = weakref.WeakKeyDictionary()
+    @uncompiled
+    def __init__(self, directory: PathLike | None) -> None:
+        self._directory = None if directory is None else local_location(directory)
+        self._spills: weakref.WeakValueDictionary[int, Spill] = weakref.WeakValueDictionary()
         self._waiting: weakref.WeakSet[_Saved] = weakref.WeakSet()
         self._last_node = -1
 
+    @uncompiled
     def pack(self, tensor: Tensor) -> _Saved:
         if (node := _internals.next_node_number()) != self._last_node:
             self._last_node = node
@@ -119,23 +77,18 @@ class _Packer:
                 self._waiting.add(saved)
         return saved
 
+    @uncompiled
     def spill_waiting(self) -> None:
         while self._waiting:
             self._spill(self._waiting.pop())
 
     def _spill(self, saved: _Saved) -> None:
         tensor = saved.held
-        if isinstance(tensor, _Spilled) or _internals.version(tensor) != saved.version:
+        if isinstance(tensor, Spilled) or _internals.version(tensor) != saved.version:
             return  # A changed tensor stays, so that loading it raises.
-        known = self._known.setdefault(tensor.untyped_storage(), weakref.WeakValueDictionary())
-        signs = tensor.is_conj(), tensor.is_neg()
-        key = (Layout.of(tensor), tensor.storage_offset(), signs, saved.version)
-        if (spilled := known.get(key)) is None:
-            if (files := self._files.get(os.getpid())) is None:
-                files = self._files[os.getpid()] = _Files(self._directory)
-            files.tidy()
-            spilled = known[key] = _Spilled(files, *files.put(tensor))
-        saved.held = spilled
+        if (spill := self._spills.get(os.getpid())) is None:
+            spill = self._spills[os.getpid()] = Spill(self._directory)
+        saved.held = spill.put(tensor)
 
 
 def _is_parameter(tensor: Tensor) -> bool:

@@ -1,15 +1,17 @@
 """The outside tensors of a scan: which of them a step uses, and that it uses no others."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from tastore._model.errors import DTypeError, InvalidArgumentError
+from tastore._model.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from tastore.torch import _internals
+from tastore.torch._stand_ins import StandIns
 
 _Edge = tuple[Node, int]
 
@@ -23,12 +25,19 @@ class Params:
         listed += [tensor for root in roots for tensor in root.parameters()]
         # By identity: a tied weight that counted twice would get its gradient twice.
         self.tensors = list({id(tensor): tensor for tensor in listed}.values())
+        self.frozen = [tensor for tensor in self.tensors if not tensor.requires_grad]
         self._needs = [tensor.requires_grad for tensor in self.tensors]
         self._numbers = {
             _edge(tensor): number
             for number, tensor in enumerate(self.tensors)
             if tensor.requires_grad and torch.is_grad_enabled()
         }
+        self._is_replay = False
+        self._replaced: dict[_Edge, Tensor] = {}
+        self._stand_ins: StandIns | None = None
+
+    def call(self, step: Callable[..., Any], *args: Any) -> Any:
+        return step(*args) if self._stand_ins is None else self._stand_ins.call(step, *args)
 
     def used_by(self, outputs: list[Tensor], inputs: list[Tensor], first_node: int) -> list[int]:
         """Follow one step's graph back, and return the numbers of the params that it ends in.
@@ -46,16 +55,18 @@ class Params:
                 seen.add(node)
                 if (leaf := getattr(node, "variable", None)) is not None:
                     if id(leaf) not in own:
-                        raise _not_listed(f"a tensor of shape {tuple(leaf.shape)}")
+                        raise self._not_listed(f"a tensor of shape {tuple(leaf.shape)}")
+                elif edge in self._replaced:
+                    raise _out_of_reach(self._replaced[edge])
                 elif _internals.node_number(node) < first_node:
-                    raise _not_listed(f"a tensor from outside (its grad_fn is {node.name()})")
+                    raise self._not_listed(f"a tensor from outside (its grad_fn is {node.name()})")
                 else:
                     edges += node.next_functions
         return sorted(used)
 
     @contextmanager
-    def isolated(self) -> Iterator[None]:
-        """Let single steps be differentiated, without their gradients going past the params."""
+    def isolated(self, used: list[int]) -> Iterator[Self]:
+        """Yield params for differentiating single steps, whose gradients go no further."""
         with ExitStack() as undo:
             for tensor, needed in zip(self.tensors, self._needs, strict=True):
                 if tensor.is_leaf and tensor.requires_grad != needed:  # Frozen or thawed since.
@@ -63,11 +74,35 @@ class Params:
                     tensor.requires_grad_(needed)
                 # A hook is for the whole gradient, and would also be applied to each step's.
                 undo.enter_context(_internals.hooks_suspended(tensor))
-                if tensor.grad_fn is not None:
-                    # It may be computed from another param, which would get this share twice.
-                    block = tensor.grad_fn.register_prehook(lambda grads: (None,) * len(grads))
-                    undo.callback(block.remove)
-            yield
+            yield self._for_replay(used)
+
+    def _for_replay(self, used: list[int]) -> Self:
+        """Where one param is computed from another, every step would run all that lies between."""
+        replay = copy.copy(self)
+        replay._is_replay, replay._replaced = True, {}
+        replay.tensors, replay._numbers = list(self.tensors), dict(self._numbers)
+        edges = [_edge(self.tensors[number]) for number in used]
+        nodes, stand_ins = {node for node, _ in edges}, {}
+        for edge, number in zip(edges, used, strict=True):
+            if _leads_to(edge[0], nodes):
+                tensor = replay._replaced[edge] = self.tensors[number]
+                stand_ins[id(tensor)] = replay.tensors[number] = tensor.detach().requires_grad_()
+                replay._numbers[_edge(replay.tensors[number])] = replay._numbers.pop(edge)
+        replay._stand_ins = StandIns(stand_ins) if stand_ins else None
+        return replay
+
+    def _not_listed(self, what: str) -> InvalidArgumentError:
+        if self._is_replay:
+            return UnimplementedError(
+                f"When backward ran a step of scan again, it used {what} that needs a gradient, "
+                "and that it had not used before. An attribute or an item that the step refers to "
+                "has changed since: give the step a variable of its own for it."
+            )
+        return InvalidArgumentError(
+            f"The step of scan uses {what} that needs a gradient, but is not in params. Add it, or "
+            "its module, to params, or detach it. A TensorArray that needs a gradient goes in xs, "
+            "and requires_grad_() is for init and not for a tensor in the step."
+        )
 
 
 def _items(params: Any) -> Iterator[Tensor | torch.nn.Module]:
@@ -86,8 +121,21 @@ def _edge(tensor: Tensor) -> _Edge:
     return tensor.grad_fn or get_gradient_edge(tensor).node, tensor.output_nr
 
 
-def _not_listed(what: str) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"The step of scan uses {what} that needs a gradient, but is not in params. Add it, or "
-        "its module, to params, or detach it. A TensorArray that needs a gradient goes in xs."
+def _leads_to(start: Node, targets: set[Node]) -> bool:
+    nodes, seen = [start], {start, None}
+    for node in nodes:  # It grows on the way.
+        for earlier, _ in node.next_functions:
+            if earlier in targets:
+                return True
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return False
+
+
+def _out_of_reach(tensor: Tensor) -> UnimplementedError:
+    return UnimplementedError(
+        f"The step of scan hands a param of shape {tuple(tensor.shape)}, which is computed from "
+        "another param, straight to a custom Function, a scan or compiled code. There the two "
+        "gradients cannot be kept apart. Hand over param.view_as(param), made within the step."
     )

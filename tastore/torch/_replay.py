@@ -1,5 +1,6 @@
 """The backward pass of a scan: each step is run again, checked, and differentiated."""
 
+import threading
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,26 @@ from tastore.torch import _internals
 from tastore.torch._ambient import Ambient
 from tastore.torch._columns import Columns, tensors_of
 from tastore.torch._feeds import Feeds, TensorFeed
-from tastore.torch._frames import Frames
+from tastore.torch._frames import Frame, Frames
 from tastore.torch._nest import Nest, needing_gradient
 from tastore.torch._params import Params
 from tastore.torch._step import Step, run_step
-from tastore.torch._tensors import has_gradients, stream_one
+from tastore.torch._tensors import CPU, has_gradients, stream_one
 
 Gradients = list[Tensor | None]
+
+# A replay sets back what the whole process shares: random numbers, hooks and modules' state.
+_replaying = threading.RLock()
+
+
+class Versions:
+    """Tells whether tensors have been changed in place since."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._noted = [(tensor, _internals.version(tensor)) for tensor in tensors]
+
+    def first_changed(self) -> Tensor | None:
+        return next((x for x, version in self._noted if _internals.version(x) != version), None)
 
 
 @dataclass
@@ -34,7 +48,8 @@ class Tape:
 
     def __post_init__(self) -> None:
         in_memory = [feed.tensor for feed in self.feeds.all if isinstance(feed, TensorFeed)]
-        self._versions = [(x, _internals.version(x)) for x in self.params.tensors + in_memory]
+        used = [self.params.tensors[number] for number in self.used]
+        self._versions = Versions(used + self.params.frozen + in_memory)
 
     def sources(self) -> list[Tensor]:
         """Return what gets a gradient besides the first carry, in the order of `backward`."""
@@ -46,31 +61,37 @@ class Tape:
         self._check_unchanged()
         totals = _Totals(self)
         following = self.frames[self.feeds.length].carry
-        with self.params.isolated(), self.ambient.rewinding() as buffers:
+        with (
+            _replaying,
+            # A device's thread could be waiting for that lock, so the steps run on this one.
+            torch.autograd.set_multithreading_enabled(False),
+            self.params.isolated(self.used) as params,
+            self.ambient.rewinding() as buffers,
+        ):
             for number in reversed(range(self.feeds.length)):
-                carry, kept, before = self.frames[number]
-                self.ambient.rewind(buffers, before)
+                frame = self.frames[number]
+                self.ambient.rewind(buffers, frame.before)
                 grads = carry_grads + [column.sums.take(number) for column in self.columns.all]
                 if all(grad is None for grad in grads):
-                    carry_grads = [None] * len(needing_gradient(carry.leaves))
+                    carry_grads = [None] * len(needing_gradient(frame.carry.leaves))
                 else:
-                    carry_grads = self._step_back(number, carry, kept, following, grads, totals)
-                following = carry
+                    carry_grads = self._step_back(number, frame, following, params, grads, totals)
+                following = frame.carry
         return carry_grads + totals.as_list()
 
     def _step_back(
         self,
         number: int,
-        carry: Nest,
-        kept: list[Tensor | None],
+        frame: Frame,
         following: Nest,
+        params: Params,
         grads: Gradients,
         totals: "_Totals",
     ) -> Gradients:
-        feeds = self.feeds.all
+        feeds, (carry, kept, _) = self.feeds.all, frame
         xs = [feed.at(number) if x is None else x for feed, x in zip(feeds, kept, strict=True)]
         with torch.enable_grad(), self.ambient.autocast():
-            outcome = run_step(self.step, carry, self.feeds.nest(xs), self.params)
+            outcome = run_step(self.step, carry, self.feeds.nest(xs), params)
         ys = tensors_of(outcome.y)
         self._check_repeated(number, outcome.carry.leaves + ys, following, outcome.used)
 
@@ -79,14 +100,11 @@ class Tape:
         pairs = [(output, grad.to(output.device)) for output, grad in outputs if grad is not None]
         carried = needing_gradient(carry.leaves)
         fed = [at for at, x in enumerate(xs) if x.requires_grad]
-        params = [self.params.tensors[at] for at in outcome.used]
         found = iter(
             torch.autograd.grad(
                 [output for output, _ in pairs],
-                carried + [xs[at] for at in fed] + params,
+                carried + [xs[at] for at in fed] + [params.tensors[at] for at in outcome.used],
                 [grad for _, grad in pairs],
-                # The engine may pass through the graph of a computed param, which must survive.
-                retain_graph=not all(param.is_leaf for param in params),
                 allow_unused=True,
             )
         )
@@ -100,13 +118,12 @@ class Tape:
         return carry_grads
 
     def _check_unchanged(self) -> None:
-        for tensor, version in self._versions:
-            if _internals.version(tensor) != version:
-                raise UnimplementedError(
-                    f"A tensor of shape {tuple(tensor.shape)} in the params or xs of a scan has "
-                    "been modified by an inplace operation, but backward has to run the steps "
-                    "again. Call backward before the optimizer's step, or change a clone."
-                )
+        if (tensor := self._versions.first_changed()) is not None:
+            raise UnimplementedError(
+                f"A tensor of shape {tuple(tensor.shape)} in the params or xs of a scan has "
+                "been modified by an inplace operation, but backward has to run the steps "
+                "again. Call backward before the optimizer's step, or change a clone."
+            )
 
     def _check_repeated(
         self, number: int, now: list[Any], following: Nest, used: list[int]
@@ -120,7 +137,7 @@ class Tape:
             raise UnimplementedError(
                 f"Step {number} of scan gave another result when backward ran it again, so its "
                 "gradient would be wrong. A step may depend on its arguments, on the modules in "
-                "params and on torch's default random numbers; whatever else it uses, xs too, "
+                "params and on torch's random numbers; whatever else it uses, xs too, "
                 "must stay as it is until backward. Put state that changes into the carry."
             )
 
@@ -141,7 +158,10 @@ class Tape:
             return False
         # Kernels that add up in no fixed order differ by rounding.
         dtypes = (now.dtype, self.ambient.precision(now.device) or now.dtype)
-        tolerance = max(torch.finfo(dtype).eps for dtype in dtypes) ** (2 / 3)
+        epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
+        if now.device == CPU:  # Hardly any do here, and 16 bits' worth would hide real changes.
+            epsilon = min(epsilon, torch.finfo(torch.float32).eps)
+        tolerance = epsilon ** (2 / 3)
         scale = float(then.abs().nan_to_num(0, 0, 0).max())
         return torch.allclose(now, then, rtol=0, atol=tolerance * scale, equal_nan=True)
 

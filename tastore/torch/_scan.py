@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tastore._model.errors import DTypeError, UnimplementedError
+from tastore._model.extras import uncompiled
 from tastore._storage.location import PathLike, local_location
 from tastore.torch import _internals
 from tastore.torch._ambient import Ambient
@@ -15,10 +16,11 @@ from tastore.torch._frames import Frame, Frames
 from tastore.torch._nest import Nest, arranged, needing_gradient
 from tastore.torch._nodes import empty_token, refuse_second_order
 from tastore.torch._params import Params
-from tastore.torch._replay import Tape
+from tastore.torch._replay import Tape, Versions
 from tastore.torch._step import Step, run_step
 
 
+@uncompiled
 def scan(
     step: Step,
     init: Any,
@@ -31,14 +33,15 @@ def scan(
     """Run ``carry, y = step(carry, x)`` for each `x` in `xs`, and return ``(carry, ys)``.
 
     The gradients are those of the plain loop, to first order. Each carry goes to a file under
-    `directory`, and backward runs `step` again, with torch's random numbers, autocast and the
-    buffers of the modules in `params` as they were. So memory is flat in the length, if `xs` is on
-    disk and the loss is in the carry or in another `scan` over `ys`.
+    `directory`, and backward runs `step` again, with torch's random numbers, autocast, the step's
+    variables and the state of the modules in `params` as they were. So memory is flat in the
+    length, if `xs` is on disk and the loss is in the carry or in another `scan` over `ys`.
 
     Parameters
     ----------
     step
-        It runs twice, so it should have no other effect than its result.
+        It runs twice, so it should have no other effect than its result. Each tensor that it gets
+        is a copy of its own.
     init
         The first carry: a tensor, a number or None, or a tuple of those.
     xs
@@ -92,7 +95,8 @@ def _record(
     step: Step, carry: Nest, feeds: Feeds, columns: Columns, params: Params, directory: str | None
 ) -> tuple[Nest, Tape]:
     """Run the steps. Each builds its graph, to show what it depends on, and drops it."""
-    ambient, frames = Ambient(params.modules, params.tensors), Frames(directory)
+    ambient, frames = Ambient(step, params.modules, params.tensors), Frames(directory)
+    frozen = Versions(params.frozen)
     used: set[int] = set()
     with ambient.autocast():
         for number in range(feeds.length):
@@ -100,7 +104,7 @@ def _record(
             arguments = [leaf for leaf in carry.leaves + xs if isinstance(leaf, Tensor)]
             for leaf in needing_gradient(arguments):
                 leaf.register_hook(_refuse_escape)  # type: ignore[no-untyped-call]
-            with ambient.recording(arguments) as before:
+            with ambient.recording(arguments, number == 0) as before:
                 outcome = run_step(step, carry, feeds.nest(xs), params)
             kept = [x if feed.may_vanish else None for feed, x in zip(feeds.all, xs, strict=True)]
             frames.append(Frame(carry, kept, before))
@@ -109,6 +113,13 @@ def _record(
             carry = outcome.carry.cut_off()
             del outcome  # Or the graphs of two steps would be alive at once.
     frames.append(Frame(carry, [], {}))
+    ambient.finish()
+    if (changed := frozen.first_changed()) is not None:
+        raise UnimplementedError(
+            f"A step of scan changes a param of shape {tuple(changed.shape)} in place, and "
+            "backward would do so again. Make it a buffer of a module in params, or a part of the "
+            "carry."
+        )
     return carry, Tape(step, feeds, columns, params, ambient, frames, sorted(used))
 
 
@@ -127,9 +138,11 @@ class _Scan(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.tape, ctx.end_count = tape, len(ends)
         ctx.sums = [column.sums for column in tape.columns.all]
-        return (*(end.detach() for end in ends), *(empty_token() for _ in ctx.sums))
+        # Copies: one tensor may be there twice, or be a param, and the caller may change it.
+        return (*(end.clone() for end in ends), *(empty_token() for _ in ctx.sums))
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_order()
         carry_grads = list(grads[: ctx.end_count])

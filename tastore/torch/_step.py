@@ -23,7 +23,7 @@ def run_step(step: Step, carry: Nest, x: Nest, params: Params) -> Outcome:
     """Call `step` on a carry and an x whose tensors are leaves."""
     first_node = next_node_number()
     # Clones, so that the step may change its arguments in place.
-    result = step(carry.cloned_tree(), x.cloned_tree())
+    result = params.call(step, carry.cloned_tree(), x.cloned_tree())
     if not isinstance(result, tuple | list) or len(result) != 2:
         count = f" of {len(result)}" if isinstance(result, tuple | list) else ""
         raise InvalidArgumentError(

@@ -12,6 +12,7 @@ import tastore
 from tastore import gradients
 from tastore._model.dtypes import Array
 from tastore._model.errors import DTypeError, ReadOnlyError, UnimplementedError
+from tastore._model.extras import uncompiled
 from tastore._rules.arguments import as_text
 from tastore.torch._array import TensorArray
 from tastore.torch._nodes import attach, empty_token, token_for
@@ -20,6 +21,7 @@ from tastore.torch._tensors import has_gradients
 from tastore.torch._tracker import Cut, Tracker
 
 
+@uncompiled
 def wrap(stored: tastore.TensorArray, source: str | None = None) -> TensorArray:
     """Return `stored` as an array of CPU tensors, and a Dataset that pickles as its location.
 
@@ -107,10 +109,12 @@ class _StoredTracker(Tracker):
 
 
 class _Wrapped(TensorArray):
+    @uncompiled
     def grad(self, source: str, flow: Any = None, name: str | None = None) -> TensorArray:
         """Return the stored gradient array for `source`, as tensors."""
         return wrap(self._array.grad(source))
 
+    @uncompiled
     def close(self, name: str | None = None) -> None:
         """Close the stored array."""
         self._array.close()

@@ -95,6 +95,20 @@ def test_suspended_hooks_see_nothing_and_come_back():
     assert torch.autograd.grad(x * 2, x)[0] == 20
 
 
+def test_changes_can_be_left_out_of_the_count():
+    x = torch.zeros(1)
+    with _internals.version_restored(x):
+        x += 1
+    assert (_internals.version(x), x) == (0, 1)
+
+
+def test_a_module_shows_its_unset_buffers_and_the_table_of_its_parameters():
+    norm = torch.nn.BatchNorm1d(2, track_running_stats=False)
+    assert "running_mean" in _internals.buffer_names(norm)
+    other = _internals.parameter_table(norm)["weight"] = leaf(2)
+    assert norm.weight is other
+
+
 def test_trees_keep_their_containers_and_take_none_as_a_leaf():
     tree = (namedtuple("Pair", "a b")(1, None), {"c": [2]})
     leaves, structure = _internals.tree_flatten(tree)

@@ -120,6 +120,26 @@ def test_a_spilled_tensor_keeps_the_values_that_it_had():
     assert gradients(loss, w)[0].tolist() == [3, 3]
 
 
+def test_statistics_that_batch_norm_has_updated_are_saved_anew():
+    norm, x = nn.BatchNorm1d(2).double(), leaf(3, 4, 2)
+
+    def program():
+        norm.train().reset_running_stats()
+        loss = norm(x[0]).sin().sum() + norm(x[1]).sin().sum()
+        return loss + norm.eval()(x[2]).sin().sum()
+
+    assert_like_in_memory(program, [x])
+
+
+def test_an_input_refilled_through_numpy_is_saved_anew():
+    w, batch = leaf(2), torch.ones(2)
+    with offload():
+        first = (w * batch).clamp(-99, 99)
+        batch.numpy()[:] = 5
+        loss = (first + w * batch).sum()
+    assert gradients(loss, w)[0].tolist() == [6, 6]
+
+
 def test_a_tensor_changed_before_it_is_spilled_raises():
     w, buffer = leaf(2), torch.ones(2)
     with offload():
@@ -149,8 +169,8 @@ def test_a_long_training_loop_reuses_the_space_while_one_graph_stays(tmp_path):
     w = leaf(2**17)  # 1 MiB.
     with offload(tmp_path):
         kept = w.exp().sum()
-        for _ in range(400):
-            w.exp().sum().backward()
+        for shift in range(400):
+            (w - shift).exp().sum().backward()
         assert disk_bytes(tmp_path) < 200 * 2**20
     assert_close(gradients(kept, w), (w.exp(),))
 
@@ -158,7 +178,7 @@ def test_a_long_training_loop_reuses_the_space_while_one_graph_stays(tmp_path):
 def test_a_forked_child_leaves_the_parents_tensors_alone(tmp_path):
     w = leaf(2)
     with offload(tmp_path):
-        losses = [w.exp().sum() for _ in range(300)]
+        losses = [(w + shift / 300).exp().sum() for shift in range(300)]
         if not (child := os.fork()):
             try:
                 del losses[1:]
@@ -168,4 +188,4 @@ def test_a_forked_child_leaves_the_parents_tensors_alone(tmp_path):
             finally:
                 os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
-    assert_close(gradients(sum(losses), w), (300 * w.exp(),))
+    assert_close(gradients(sum(losses), w), (sum((w + n / 300).exp() for n in range(300)),))

@@ -63,15 +63,14 @@ def test_an_inplace_change_before_backward_raises(changed):
 
 
 @pytest.mark.parametrize("where", ["carry", "y"])
-@pytest.mark.parametrize("cause", ["python", "generator", "mask", "stored xs"])
+@pytest.mark.parametrize("cause", ["python", "mask", "stored xs"])
 def test_a_step_that_does_not_repeat_itself_raises(cause, where, path):
-    w, mask, rng, generator = leaf(), torch.ones(()), random.Random(0), torch.Generator()
+    w, mask, rng = leaf(), torch.ones(()), random.Random(0)
     xs = tastore.create(path, "float64", element_shape=[])
     xs.extend([1, 2, 3])
 
     def step(h, x):
-        noise = {"python": rng.random(), "generator": torch.rand((), generator=generator)}
-        value = w * x * mask * noise.get(cause, 1)
+        value = w * x * mask * (rng.random() if cause == "python" else 1)
         return (h + value, None) if where == "carry" else (h, value)
 
     h, ys = scan(step, 0, xs, params=w)

@@ -1,0 +1,290 @@
+"""Backward runs the steps in the surroundings that they had, and leaves those as it found them."""
+
+import threading
+from functools import partial
+
+import pytest
+
+pytest.importorskip("torch")
+
+import torch
+from torch import nn
+from torch.func import functional_call
+from torch.nn.functional import dropout
+from torch.utils.checkpoint import checkpoint
+
+import tastore
+from tastore.torch import scan
+from tests.pytorch.support import assert_close, gradients, leaf, loop
+
+Refused = tastore.InvalidArgumentError
+factor = None
+
+
+def plain(step, init, xs=None, *, length=None, params=()):
+    return loop(step, init, xs, length)
+
+
+def assert_like_the_loop(program):
+    outcomes = []
+    for run in scan, plain:
+        torch.manual_seed(0)
+        outcomes.append(program(run))
+    assert_close(*outcomes)
+
+
+def state_of(module):
+    return [param.grad for param in module.parameters()], list(module.buffers())
+
+
+def test_layers_may_be_stacked_by_a_loop_variable():
+    def program(run):
+        layers, xs = nn.ModuleList(nn.GRUCell(2, 2) for _ in range(3)), torch.randn(4, 2)
+        for cell in layers:
+            h, xs = run(lambda h, x: (cell(x, h),) * 2, torch.zeros(2), xs, params=cell)  # noqa: B023, F821
+        del cell
+        h.sum().backward()
+        assert "cell" not in locals()
+        return state_of(layers)
+
+    assert_like_the_loop(program)
+
+
+@pytest.mark.parametrize("home", ["cell", "global", "attribute", "helper", "partial"])
+def test_a_variable_that_changes_only_the_gradient_is_replayed_as_it_was(home, monkeypatch):
+    w, module, total = leaf(), nn.Module(), 0
+
+    def mixed(share):
+        return share * w + (1 - share) * w.detach()
+
+    def helper():
+        return mixed(share)
+
+    step = {
+        "cell": lambda h, _: (h + mixed(share), None),
+        "global": lambda h, _: (h + sum([mixed(factor) for _ in "a"]), None),
+        "attribute": lambda h, _: (h + mixed(module.share), None),
+        "helper": lambda h, _: (h + helper(), None),
+        "partial": partial(lambda term, h, _: (h + term(), None), helper),
+    }[home]
+    for share in 1.0, 0.0:
+        module.share = share
+        monkeypatch.setitem(globals(), "factor", share)
+        total = total + scan(step, 0, length=3, params=w)[0]
+    assert gradients(total, w) == (3,)
+    assert share == factor == module.share == 0
+
+
+def test_parameters_swapped_in_by_functional_call_get_the_gradient():
+    def program(run):
+        class Recurrent(nn.Linear):
+            def forward(self, h):
+                return run(self.step, h, length=3, params=self)[0]
+
+            def step(self, h, _):
+                return super().forward(h).tanh(), None
+
+        module = Recurrent(2, 2)
+        adapted = {name: param * 2 for name, param in module.named_parameters()}
+        functional_call(module, adapted, torch.ones(2)).sum().backward()
+        return state_of(module)
+
+    assert_like_the_loop(program)
+
+
+def test_an_item_swapped_for_an_equal_one_raises():
+    layers = [nn.Linear(2, 2)]
+    h, _ = scan(lambda h, _: (layers[0](h), None), torch.ones(2), length=2, params=layers)
+    layers[0] = nn.Linear(2, 2)
+    with pytest.raises(Refused, match="had not used before"):
+        h.sum().backward()
+
+
+def test_own_generators_and_forked_random_numbers_are_replayed():
+    def program(run):
+        generator = torch.Generator().manual_seed(1)
+        scale = torch.zeros((), requires_grad=True)  # So that the noise shows in no result.
+
+        def step(h, _):
+            with torch.random.fork_rng([]):
+                h = dropout(h + 1)
+            return h + scale * torch.randn(8, generator=generator), None
+
+        h, _ = run(step, torch.ones(8), length=3, params=scale)
+        between = torch.rand(1)
+        return gradients(h.sum(), scale), between, torch.rand(1, generator=generator)
+
+    assert_like_the_loop(program)
+
+
+class Average(nn.Linear):
+    def __init__(self, update, size=2):
+        super().__init__(2, 2)
+        self.update = update
+        self.register_buffer("mean", torch.ones(size) if size else None)
+
+    def forward(self, h):
+        h = super().forward(h)
+        self.update(self, h.detach().mean())
+        return h if self.mean is None else h * self.mean[0].item()
+
+
+@pytest.mark.parametrize(
+    ("update", "size"),
+    [
+        (lambda module, x: module.mean.data.mul_(0.99).add_(x), 2),
+        (lambda module, x: module.mean.data.mul_(0.99).add_(x), 2**17),
+        (lambda module, x: setattr(module.mean, "data", torch.cat([x[None], module.mean])), 2),
+        (lambda module, x: setattr(module, "mean", x[None] if module.mean is None else None), 0),
+    ],
+    ids=["through data", "large", "growing", "sometimes None"],
+)
+def test_a_buffer_is_replayed_and_updated_once_however_it_is_changed(update, size):
+    def program(run):
+        module = Average(update, size)
+        h, _ = run(lambda h, _: (module(h), None), torch.ones(2), length=3, params=module)
+        h.sum().backward()
+        return state_of(module)
+
+    assert_like_the_loop(program)
+
+
+def test_a_large_buffer_that_only_a_late_step_changes_through_data_raises():
+    module = Average(lambda module, x: None, 2**17)
+
+    def step(count, _):
+        module.mean.data.add_(count)
+        return count + 1, None
+
+    with pytest.raises(Refused, match=r"buffer 'mean'.*not through \.data"):
+        scan(step, 0, length=3, params=module)
+
+
+def test_a_buffer_is_updated_once_through_other_references_to_it():
+    def program(run):
+        first, second = nn.BatchNorm1d(2), nn.BatchNorm1d(2).eval()
+        second.running_mean = first.running_mean
+        state = dict(first.named_buffers())
+
+        def step(h, x):
+            return second(functional_call(first, state, h + x)).detach() + first(h * x), None
+
+        h, _ = run(step, torch.ones(3, 2), torch.randn(4, 3, 2), params=[first, second])
+        h.sin().sum().backward()
+        return state_of(first)
+
+    assert_like_the_loop(program)
+
+
+def test_a_frozen_parameter_that_the_step_updates_raises():
+    module = nn.Linear(2, 2)
+    module.bias.requires_grad_(False)
+    with pytest.raises(Refused, match="Make it a buffer"):
+        scan(lambda h, _: (module(h), module.bias.add_(1)), torch.ones(2), length=2, params=module)
+
+
+def test_a_param_that_the_step_does_not_use_may_be_updated_before_backward():
+    w, unused = leaf(), leaf()
+    h, _ = scan(lambda h, _: (h + w, None), 0, length=2, params=[w, unused])
+    with torch.no_grad():
+        unused += 1
+    assert gradients(h, w) == (2,)
+
+
+class WithPenalty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + 1
+
+
+def clipped(x):
+    x.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    return x
+
+
+@pytest.mark.parametrize("between", ["function", "hook", "checkpoint", "reentrant"])
+def test_what_lies_between_two_params_runs_backward_once(between):
+    def program(run):
+        table, norm = nn.Embedding(3, 2), nn.BatchNorm1d(2)
+        encode = {
+            "function": WithPenalty.apply,
+            "hook": clipped,
+            "checkpoint": partial(checkpoint, norm, use_reentrant=False),
+            "reentrant": partial(checkpoint, norm, use_reentrant=True),
+        }[between]
+        memory = encode(table(torch.arange(3))).sin()
+
+        def step(h, token):
+            return table(token) + (memory @ h).softmax(0) @ torch.cat([memory]), None
+
+        h, _ = run(step, torch.ones(2), torch.arange(3), params=[table, memory])
+        h.sum().backward()
+        return state_of(table), state_of(norm)
+
+    assert_like_the_loop(program)
+
+
+def test_such_a_param_handed_straight_to_a_function_raises_and_the_advice_works():
+    w = leaf()
+    for prepare in (lambda x: x), (lambda x: x.view_as(x)):
+        doubled = w * 2
+
+        def step(h, _):
+            return h + w + WithPenalty.apply(prepare(doubled)), None  # noqa: B023
+
+        h, _ = scan(step, 0, length=2, params=[w, doubled])
+        if prepare(doubled) is doubled:
+            with pytest.raises(Refused, match="view_as"):
+                gradients(h, w)
+    assert gradients(h, w) == (2 + 2 * 2 * 2,)
+
+
+def test_changing_one_tensor_of_the_last_carry_changes_nothing_else():
+    w = torch.ones((), requires_grad=True)
+    (one, other, param), _ = scan(lambda h, _: ((*[w * 2] * 2, w), None), 0, length=1, params=w)
+    one *= 3
+    param *= 5
+    assert (other, w, gradients(other, w)) == (2, 1, (2,))
+
+
+def test_a_step_may_turn_autocast_on_where_the_caller_has_turned_it_off():
+    def program(run):
+        layer = nn.Linear(2, 2)
+
+        def step(h, _):
+            with torch.autocast(
+                "cpu", torch.bfloat16, cache_enabled=None if run is scan else False
+            ):
+                return layer(h).float(), None
+
+        with torch.autocast("cpu", enabled=False):
+            run(step, torch.ones(2), length=3, params=layer)[0].sum().backward()
+        return state_of(layer)
+
+    assert_like_the_loop(program)
+
+
+def test_under_autocast_a_small_change_still_raises():
+    layer, shift = nn.Linear(2, 2), torch.zeros(())
+    with torch.autocast("cpu", torch.bfloat16):
+        h, _ = scan(
+            lambda h, _: (h + layer(h) + shift, None), torch.ones(2), length=1, params=layer
+        )
+    shift += 0.002
+    with pytest.raises(Refused, match="another result"):
+        h.sum().backward()
+
+
+def test_threads_may_run_backward_through_a_param_with_a_hook():
+    w = leaf()
+    w.register_hook(lambda gradient: gradient * 10)
+    losses = [scan(lambda h, _: (h + w, None), 0, length=200, params=w)[0] for _ in range(4)]
+    threads = [threading.Thread(target=loss.backward) for loss in losses]
+    for action in threading.Thread.start, threading.Thread.join:
+        for thread in threads:
+            action(thread)
+    assert w.grad == 4 * 200 * 10

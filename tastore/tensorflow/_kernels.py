@@ -21,6 +21,7 @@ from tastore._model.shapes import PartialShape, is_full
 from tastore._rules.arguments import as_ints
 from tastore._storage.location import PathLike
 from tastore.tensorflow._ledger import Ledger, Receipt
+from tastore.tensorflow._trail import Trail
 
 Touched = tuple[Any, Any]  # The indices of an op, and how many numbers each element has.
 
@@ -43,6 +44,7 @@ class Kernels:
     def __init__(self, array: TensorArray, clears: bool, directory: PathLike | None) -> None:
         self.array = array
         self.key = secrets.randbits(63)
+        self.trail = Trail()  # That of the newest eager array.
         self._clears = clears
         self._declared_shape = array.element_shape
         self._directory = directory

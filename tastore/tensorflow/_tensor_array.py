@@ -86,7 +86,7 @@ class TensorArray(tf.__internal__.CompositeTensor):  # type: ignore[misc]
         self._key = key_tensor(self._kernels)
         self._stamp = tf.zeros(STAMP_SPEC.shape, STAMP_SPEC.dtype)
         self._flow = tf.zeros(FLOW_SPEC.shape, FLOW_SPEC.dtype)
-        self._trail = Trail()
+        self._trail = self._kernels.trail
         self._trail.add(self._stamp, self._flow)
 
     @property
@@ -234,9 +234,12 @@ class TensorArray(tf.__internal__.CompositeTensor):  # type: ignore[misc]
         array._dtype, array._size, array._dynamic_size = dtype, size, dynamic_size
         array._key, array._stamp, array._flow, array._traced = key, stamp, flow, known
         is_eager = all(tf.is_tensor(x) and not tf.is_symbolic_tensor(x) for x in (key, stamp))
-        array._kernels = find(key) if is_eager else None
-        array._trail = (trail or Trail()) if is_eager else None
-        if array._trail is not None:
+        array._kernels = array._trail = None
+        if is_eager:
+            kernels = array._kernels = find(key)
+            if trail is None:  # An eager loop rebuilds the array from the same tensors.
+                trail = kernels.trail if kernels.trail.ends_in(flow) else Trail()
+            array._trail = kernels.trail = trail
             array._trail.add(stamp, flow)
         return array
 

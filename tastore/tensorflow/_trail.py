@@ -17,14 +17,17 @@ class _Stop(NamedTuple):
 class Trail:
     """Through the last flow alone, a tape that missed one write would lose all those before it.
 
-    It starts anew where TensorFlow rebuilds the array, since that may be a ``tf.stop_gradient``.
+    It starts anew at a flow that TensorFlow has made, since that may be a ``tf.stop_gradient``.
     """
 
     def __init__(self) -> None:
         self._stops: list[_Stop] = []
 
+    def ends_in(self, flow: Any) -> bool:
+        return bool(self._stops) and flow is self._stops[-1].flow
+
     def add(self, stamp: Any, flow: Any) -> None:
-        if not self._stops or flow is not self._stops[-1].flow:
+        if not self.ends_in(flow):
             version, link = stamp.numpy().tolist()
             self._stops.append(_Stop(version, link, flow))
 

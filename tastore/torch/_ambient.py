@@ -21,11 +21,11 @@ class Ambient:
         kinds = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
         self._autocast = {kind: _autocast_state(kind) for kind in kinds}
         self._modes = [(module, module.training) for module in modules]
-        self._variables = Variables(step, modules)
+        self.variables = Variables(step, modules, tensors)
         self._buffers = buffers_of(modules)
         copies = [buffer.copy for buffer in self._buffers if buffer.copy is not None]
         self._random: set[RandomSource] = {CPU, *(tensor.device for tensor in tensors + copies)}
-        self._random.update(self._variables.generators())
+        self._random.update(self.variables.generators)
 
     def precision(self, device: torch.device) -> torch.dtype | None:
         """Return the dtype that autocast computes in on `device`, if it is on."""
@@ -60,7 +60,7 @@ class Ambient:
 
     def finish(self) -> None:
         """After the last step."""
-        self._variables.remember()
+        self.variables.finish()
         self._last_states = self._random_states()
         for buffer in self._buffers:
             buffer.check_followed()
@@ -68,7 +68,7 @@ class Ambient:
     @contextmanager
     def rewinding(self) -> Iterator[dict[Buffer, Tensor | None]]:
         """Around a backward pass, which leaves no trace. It yields the state for `rewind`."""
-        with self._variables.as_remembered(), ExitStack() as undo:
+        with ExitStack() as undo:
             for source, state in self._random_states().items():
                 undo.callback(_set_random_state, source, state)
                 _set_random_state(source, self._last_states[source])  # A step may fork them.

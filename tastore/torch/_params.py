@@ -118,6 +118,9 @@ def _items(params: Any) -> Iterator[Tensor | torch.nn.Module]:
 
 
 def _edge(tensor: Tensor) -> _Edge:
+    if tensor.grad_fn is None and tensor.layout != torch.strided:  # PyTorch's way takes a view.
+        with torch.enable_grad():
+            return tensor.clone().grad_fn.next_functions[0]  # type: ignore[union-attr, return-value]
     return tensor.grad_fn or get_gradient_edge(tensor).node, tensor.output_nr
 
 
@@ -136,6 +139,6 @@ def _leads_to(start: Node, targets: set[Node]) -> bool:
 def _out_of_reach(tensor: Tensor) -> UnimplementedError:
     return UnimplementedError(
         f"The step of scan hands a param of shape {tuple(tensor.shape)}, which is computed from "
-        "another param, straight to a custom Function, a scan or compiled code. There the two "
-        "gradients cannot be kept apart. Hand over param.view_as(param), made within the step."
+        "another param, straight to a custom Function, a scan, torch.func or compiled code. There "
+        "the two gradients cannot be kept apart. Hand over param.view_as(param), made in the step."
     )

@@ -2,7 +2,7 @@
 
 import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,7 +59,6 @@ class Tape:
     def backward(self, carry_grads: Gradients) -> Gradients:
         """From the gradients of the last carry, return those of the first and of `sources`."""
         self._check_unchanged()
-        totals = _Totals(self)
         following = self.frames[self.feeds.length].carry
         with (
             _replaying,
@@ -68,6 +67,7 @@ class Tape:
             self.params.isolated(self.used) as params,
             self.ambient.rewinding() as buffers,
         ):
+            current = _Pass(params, self.ambient.variables.changed(), _Totals(self))
             for number in reversed(range(self.feeds.length)):
                 frame = self.frames[number]
                 self.ambient.rewind(buffers, frame.before)
@@ -75,22 +75,21 @@ class Tape:
                 if all(grad is None for grad in grads):
                     carry_grads = [None] * len(needing_gradient(frame.carry.leaves))
                 else:
-                    carry_grads = self._step_back(number, frame, following, params, grads, totals)
+                    carry_grads = self._step_back(number, frame, following, grads, current)
                 following = frame.carry
-        return carry_grads + totals.as_list()
+        return carry_grads + current.totals.as_list()
 
     def _step_back(
-        self,
-        number: int,
-        frame: Frame,
-        following: Nest,
-        params: Params,
-        grads: Gradients,
-        totals: "_Totals",
+        self, number: int, frame: Frame, following: Nest, grads: Gradients, current: "_Pass"
     ) -> Gradients:
-        feeds, (carry, kept, _) = self.feeds.all, frame
+        feeds, (carry, kept, _), (params, changed, totals) = self.feeds.all, frame, current
         xs = [feed.at(number) if x is None else x for feed, x in zip(feeds, kept, strict=True)]
-        with torch.enable_grad(), self.ambient.autocast():
+        with (
+            torch.enable_grad(),
+            self.ambient.autocast(),
+            # Only for the step itself: its hooks see the present, as in the plain loop.
+            self.ambient.variables.set_back(changed, number == 0),
+        ):
             outcome = run_step(self.step, carry, self.feeds.nest(xs), params)
         ys = tensors_of(outcome.y)
         self._check_repeated(number, outcome.carry.leaves + ys, following, outcome.used)
@@ -187,3 +186,11 @@ class _Totals:
 
     def as_list(self) -> Gradients:
         return [*self._params.values(), *(total for feed in self.feeds for total in feed)]
+
+
+class _Pass(NamedTuple):
+    """What all the steps of one backward pass share."""
+
+    params: Params
+    changed_scopes: list[int]
+    totals: _Totals

@@ -1,103 +1,153 @@
 """The Python variables that a step reads. They may be assigned anew before backward runs it."""
 
 import dis
+import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType, NoneType
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from tastore.torch import _internals
 
-_UNSET = object()
+Values = dict[str, Any]
+
 # Other attributes may hold an earlier scan's result, and keeping that would chain up all graphs.
-_SETTINGS = bool | int | float | complex | str | torch.Generator | None
+_KEPT_ATTRIBUTES = (int, float, complex, str, tuple, Tensor, torch.Generator, NoneType)
+_NOT_KEPT = object()
 
 
-class _Variable(NamedTuple):
-    home: dict[str, Any] | CellType
-    name: str
+class _Scope(NamedTuple):
+    """Variables that are set back together, as a cache and its key have to be."""
 
-    def get(self) -> Any:
-        if isinstance(self.home, dict):
-            return self.home.get(self.name, _UNSET)
-        try:
-            return self.home.cell_contents
-        except ValueError:
-            return _UNSET
+    home: Values | CellType
+    names: frozenset[str] | None = None  # None is for all the attributes of a module.
 
-    def set(self, value: Any) -> None:
-        if isinstance(self.home, dict):
-            self.home[self.name] = value
-            if value is _UNSET:
-                del self.home[self.name]
-        elif value is _UNSET:
-            del self.home.cell_contents
-        else:
-            self.home.cell_contents = value
+    def read(self) -> Values:
+        home = self.home
+        if isinstance(home, dict):
+            return {name: home[name] for name in self.names or list(home) if name in home}
+        with suppress(ValueError):  # The variable has no value.
+            return {"": home.cell_contents}
+        return {}
+
+    def write(self, values: Values) -> None:
+        home, gone = self.home, self.read().keys() - values.keys()
+        if isinstance(home, dict):
+            home.update({name: value for name, value in values.items() if value is not _NOT_KEPT})
+            for name in gone:
+                del home[name]
+        elif values:
+            home.cell_contents = values[""]
+        elif gone:
+            del home.cell_contents
 
 
 class Variables:
-    """Those of the step and of the functions beside it that it names, and modules' settings.
+    """Those of the step and of the functions beside it that it names, and modules' attributes.
 
     Without this, ``for cell in layers: scan(lambda h, x: cell(x, h), ...)`` would run the last
     layer in every backward pass.
     """
 
-    def __init__(self, step: Any, modules: list[torch.nn.Module]) -> None:
-        self._all: list[_Variable] = []
+    def __init__(self, step: Any, modules: list[torch.nn.Module], params: list[Tensor]) -> None:
+        self.generators: list[torch.Generator] = []
+        self._scopes: list[_Scope] = []
+        self._params = set(map(id, params))
         self._visited: set[int] = set()
         for start in (step, *modules):
             self._visit(start, None)
-        self.remember()
+        self._at_start = self._at_end = self._remembered()
 
-    def remember(self) -> None:
-        self._values = [variable.get() for variable in self._all]
+    def finish(self) -> None:
+        self._at_end = self._remembered()
 
-    def generators(self) -> list[torch.Generator]:
-        return [value for value in self._values if isinstance(value, torch.Generator)]
+    def changed(self) -> list[int]:
+        """Return the numbers of the scopes that the steps have assigned to, or anyone since."""
+        moments = zip(self._at_start, self._at_end, self._remembered(), strict=True)
+        return [
+            number
+            for number, (start, end, now) in enumerate(moments)
+            if not (_are_same(start, end) and _are_same(end, now))
+        ]
 
     @contextmanager
-    def as_remembered(self) -> Iterator[None]:
-        with ExitStack() as undo:
-            for variable, value in zip(self._all, self._values, strict=True):
-                if (now := variable.get()) is not value:
-                    undo.callback(variable.set, now)
-                    variable.set(value)
+    def set_back(self, changed: list[int], is_first_step: bool) -> Iterator[None]:
+        """Around a step that runs again. The first may be the one that fills a cache."""
+        then = self._at_start if is_first_step else self._at_end
+        now = {number: self._scopes[number].read() for number in changed}
+        try:
+            for number in changed:
+                self._scopes[number].write(then[number])
             yield
+        finally:
+            for number, values in now.items():
+                self._scopes[number].write(values)
 
-    def _visit(self, value: Any, scope: dict[str, Any] | None) -> None:
-        """`scope` is the step's globals: the functions of libraries are not followed."""
+    def _remembered(self) -> list[Values]:
+        return [
+            {
+                name: self._without_graph(value)
+                if scope.names is not None or isinstance(value, _KEPT_ATTRIBUTES)
+                else _NOT_KEPT
+                for name, value in scope.read().items()
+            }
+            for scope in self._scopes
+        ]
+
+    def _without_graph(self, value: Any) -> Any:
+        """Unless it is a param, the steps have sent it no gradient, or they would have raised."""
+        if isinstance(value, Tensor) and value.grad_fn and id(value) not in self._params:
+            return value.detach()
+        if type(value) is tuple:
+            items = tuple(map(self._without_graph, value))
+            return value if list(map(id, items)) == list(map(id, value)) else items
+        return value
+
+    def _visit(self, value: Any, file: Values | None) -> None:
+        """`file` is the globals of the function that names `value`. Libraries are not followed."""
         if id(value) in self._visited:
             return
         self._visited.add(id(value))
-        if isinstance(value, partial):
-            for part in (value.func, *value.args, *value.keywords.values()):
-                self._visit(part, scope)
+        parts: list[Any] = []
+        if isinstance(value, torch.Generator):
+            self.generators.append(value)
+        elif isinstance(value, partial):
+            parts = [value.func, *value.args, *value.keywords.values()]
         elif isinstance(value, MethodType):
-            for part in value.__func__, value.__self__:
-                self._visit(part, scope)
+            parts = [value.__func__, value.__self__]
         elif isinstance(value, torch.nn.Module):
-            own, parameters = vars(value), _internals.parameter_table(value)
-            self._all += [_Variable(own, name) for name in own if isinstance(own[name], _SETTINGS)]
-            self._all += [_Variable(parameters, name) for name in parameters]
-        elif isinstance(value, FunctionType) and hasattr(value, "__wrapped__"):
-            self._visit(value.__wrapped__, scope)
-        elif isinstance(value, FunctionType) and (scope is None or value.__globals__ is scope):
-            self._visit_function(value)
+            self._scopes += [_Scope(vars(value)), _Scope(_internals.parameter_table(value))]
+            self.generators += [x for x in vars(value).values() if isinstance(x, torch.Generator)]
+            self._visit(inspect.getattr_static(type(value), "forward"), None)
+        elif isinstance(value, FunctionType):
+            self._visit(getattr(value, "__wrapped__", None), file)
+            is_torch = value.__globals__.get("__name__", "").partition(".")[0] == "torch"
+            if not is_torch and (file is None or value.__globals__ is file):
+                file, parts = value.__globals__, self._add_scopes(value)
+        for part in parts:
+            self._visit(part, file)
 
-    def _visit_function(self, function: FunctionType) -> None:
-        found = [_Variable(cell, "") for cell in function.__closure__ or ()]
-        found += [_Variable(function.__globals__, name) for name in _globals(function.__code__)]
-        self._all += found
-        for variable in found:
-            self._visit(variable.get(), function.__globals__)
+    def _add_scopes(self, function: FunctionType) -> list[Any]:
+        """Return all that `function` can name."""
+        scopes = [_Scope(cell, frozenset()) for cell in function.__closure__ or ()]
+        # One by one, so that a flag which a signal handler sets meanwhile is left alone.
+        names = _global_names(function.__code__) & function.__globals__.keys()
+        scopes += [_Scope(function.__globals__, frozenset([name])) for name in names]
+        self._scopes += scopes
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        return defaults + [value for scope in scopes for value in scope.read().values()]
+
+
+def _are_same(one: Values, other: Values) -> bool:
+    return one.keys() == other.keys() and all(one[name] is other[name] for name in one)
 
 
 @lru_cache(256)
-def _globals(code: CodeType) -> frozenset[str]:
+def _global_names(code: CodeType) -> frozenset[str]:
     names = {op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"}
-    inner = (_globals(const) for const in code.co_consts if isinstance(const, CodeType))
+    inner = (_global_names(const) for const in code.co_consts if isinstance(const, CodeType))
     return frozenset(names).union(*inner)

@@ -1,7 +1,7 @@
 """Backward runs the steps in the surroundings that they had, and leaves those as it found them."""
 
 import threading
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 
@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tastore
 from tastore.torch import scan
-from tests.pytorch.support import assert_close, gradients, leaf, loop
+from tests.pytorch.support import assert_close, folders, gradients, leaf, loop
 
 Refused = tastore.InvalidArgumentError
 factor = None
@@ -50,7 +50,9 @@ def test_layers_may_be_stacked_by_a_loop_variable():
     assert_like_the_loop(program)
 
 
-@pytest.mark.parametrize("home", ["cell", "global", "attribute", "helper", "partial"])
+@pytest.mark.parametrize(
+    "home", ["cell", "global", "attribute", "helper", "partial", "module", "wrapper"]
+)
 def test_a_variable_that_changes_only_the_gradient_is_replayed_as_it_was(home, monkeypatch):
     w, module, total = leaf(), nn.Module(), 0
 
@@ -60,7 +62,13 @@ def test_a_variable_that_changes_only_the_gradient_is_replayed_as_it_was(home, m
     def helper():
         return mixed(share)
 
+    class Step(nn.Module):
+        def forward(self, h, _):
+            return h + mixed(share), None
+
     step = {
+        "module": Step(),
+        "wrapper": wraps(abs)(lambda h, _: (h + mixed(share), None)),
         "cell": lambda h, _: (h + mixed(share), None),
         "global": lambda h, _: (h + sum([mixed(factor) for _ in "a"]), None),
         "attribute": lambda h, _: (h + mixed(module.share), None),
@@ -73,6 +81,85 @@ def test_a_variable_that_changes_only_the_gradient_is_replayed_as_it_was(home, m
         total = total + scan(step, 0, length=3, params=w)[0]
     assert gradients(total, w) == (3,)
     assert share == factor == module.share == 0
+
+
+def test_a_hook_made_in_a_step_sees_and_changes_the_variables_of_the_present():
+    def program(run):
+        layer, calls = nn.Linear(2, 2), 0
+        layer.limit = 100
+
+        def clip(gradient):
+            nonlocal calls
+            calls += 1
+            return gradient.clamp(-layer.limit, layer.limit)
+
+        def step(h, _):
+            (h := layer(h)).register_hook(clip)
+            return h, None
+
+        h, _ = run(step, torch.ones(2), length=3, params=layer)
+        layer.limit, calls = 0.01, 10
+        h.sum().backward()
+        return state_of(layer), calls
+
+    assert_like_the_loop(program)
+
+
+@pytest.mark.parametrize("keys", [[1], [1, 2], [2, 1]])
+@pytest.mark.parametrize("kind", ["attribute", "new attribute", "buffer"])
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_module_may_cache_and_count(keys, kind, is_warm):
+    class Caching(nn.Linear):
+        def table_for(self, key):
+            self.calls += 1
+            if key != self.key:
+                self.key, self.table = key, torch.tensor(float(key)).cos()
+            return self.table
+
+    def program(run):
+        module = Caching(2, 2)
+        module.key, module.calls = None, 0
+        if kind == "attribute":
+            module.table = None
+        elif kind == "buffer":
+            module.register_buffer("table", None)
+        if is_warm:
+            module.table_for(1)
+
+        def step(h, _):
+            return module(h) * sum(map(module.table_for, keys)), None
+
+        h, _ = run(step, torch.ones(2), length=3, params=module)
+        (h.sum() * module.table_for(3)).backward()
+        return state_of(module), module.table_for(3), module.calls
+
+    assert_like_the_loop(program)
+
+
+def test_a_step_that_looks_at_the_last_result_does_not_keep_all_earlier_scans(tmp_path):
+    w, last = leaf(), (torch.zeros(()),)
+
+    def step(h, _):
+        return h * w + last[0].detach(), None
+
+    for _ in range(5):
+        last = (scan(step, 1, length=2, params=w, directory=tmp_path)[0],)
+    assert folders(tmp_path) == 1
+
+
+def test_a_sparse_param_may_be_computed_from_another():
+    def program(run):
+        w = torch.randn(2, requires_grad=True)
+        links = torch.sparse_coo_tensor(
+            [[0, 1], [1, 0]], w.sigmoid(), (2, 2), check_invariants=True
+        )
+
+        def step(h, _):
+            return torch.sparse.mm(links, h) + w, None
+
+        return gradients(run(step, torch.ones(2, 2), length=3, params=[w, links])[0].sum(), w)
+
+    assert_like_the_loop(program)
 
 
 def test_parameters_swapped_in_by_functional_call_get_the_gradient():
@@ -105,7 +192,7 @@ def test_own_generators_and_forked_random_numbers_are_replayed():
         generator = torch.Generator().manual_seed(1)
         scale = torch.zeros((), requires_grad=True)  # So that the noise shows in no result.
 
-        def step(h, _):
+        def step(h, _, generator=generator):
             with torch.random.fork_rng([]):
                 h = dropout(h + 1)
             return h + scale * torch.randn(8, generator=generator), None

@@ -277,7 +277,9 @@ def test_a_write_that_only_another_tape_saw_keeps_the_earlier_gradients(other_ta
         with nullcontext() if other_tape == "throughout" else theirs:
             ta = ta.write(1, w * 100)
         with ours:
-            ta = ta.write(2, w * 10)
+            _, ta = tf.while_loop(
+                lambda i, _: i < 3, lambda i, ta: (i + 1, ta.write(i, w * 10)), (2, ta)
+            )
             values = {
                 "read": lambda: [ta.read(index) for index in range(3)],
                 "gather": lambda: ta.gather([2, 1, 0]),

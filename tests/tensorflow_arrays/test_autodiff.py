@@ -299,6 +299,9 @@ def test_stop_gradient_on_an_array_stops_only_what_goes_through_its_result():
     assert tape.gradient(loss, w) == 4 + 10
 
 
+@pytest.mark.skipif(
+    np.lib.NumpyVersion(tf.__version__) < "2.22.0", reason="custom_gradient keeps its graph alive"
+)
 @pytest.mark.parametrize(
     "use",
     [

@@ -44,7 +44,7 @@ def put_one(
     if index is None:
         index = size
     if not 0 <= index < size:
-        put.check_index(handle.where, index, size, handle.is_dynamic(header), bool(header.sources))
+        _check_index(snapshot, handle, index)
     if shape != header.element_shape and (header, shape) not in handle.accepted:
         header = header_after(handle, header, index, shape)
         if header is snapshot.header and len(handle.accepted) < _MAX_ACCEPTED:
@@ -94,9 +94,8 @@ def put_many(
             put.check_shape(handle.where, None, shape, header.element_shape)
         Commit(snapshot, header).finish(size)
         return indices
-    dynamic = handle.is_dynamic(header)
     for index in extremes(indices):
-        put.check_index(handle.where, index, snapshot.size, dynamic, bool(header.sources))
+        _check_index(snapshot, handle, index)
         size = max(size, index + 1)
     for shape, position in values.distinct_shapes().items():
         header = header_after(handle, header, int(indices[position]), shape)
@@ -147,6 +146,13 @@ def clear(snapshot: Snapshot, handle: Handle, indices: Indices) -> None:
 
 def mark_cleared(commit: Commit, rows: Rows) -> None:
     commit.mark(without_values(rows, CLEARED), freed=int(rows["length"].sum()))
+
+
+def _check_index(snapshot: Snapshot, handle: Handle, index: int) -> None:
+    header = snapshot.header
+    put.check_index(
+        handle.where, index, snapshot.size, handle.is_dynamic(header), bool(header.sources)
+    )
 
 
 def header_after(handle: Handle, header: Header, index: int, shape: Shape) -> Header:

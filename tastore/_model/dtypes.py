@@ -23,8 +23,8 @@ SMALL_FLOATS: dict[str, DType] = {
 _NUMBERS = {"bool", "float16", "float32", "float64", "complex64", "complex128"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
-# "string" is TensorFlow's name, and its strings are bytes.
 _SMALL_FLOAT_TYPES = {dtype.type for dtype in SMALL_FLOATS.values()}
+# "string" is TensorFlow's name, and its strings are bytes.
 _BY_NAME = {"str": STR, "bytes": BYTES, "string": BYTES, **SMALL_FLOATS}
 
 

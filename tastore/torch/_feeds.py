@@ -50,7 +50,7 @@ class ArrayFeed:
             self._tracked = tracker.tracked(np.arange(self.length))
 
     def at(self, step: int) -> Tensor:
-        tensor = stream_one(self._array, step).to(self._devices.of([step]))
+        tensor = stream_one(self._array, step).to(self._devices.of(np.array([step])))
         return tensor.requires_grad_(bool(self.sources) and bool(self._tracked[step]))
 
     def give(self, step: int, gradient: Tensor, totals: list[Tensor | None]) -> None:

@@ -125,7 +125,7 @@ def _edge(tensor: Tensor) -> _Edge:
 
 
 def _leads_to(start: Node, targets: set[Node]) -> bool:
-    nodes, seen = [start], {start, None}
+    nodes, seen = [start], {start}
     for node in nodes:  # It grows on the way.
         for earlier, _ in node.next_functions:
             if earlier in targets:

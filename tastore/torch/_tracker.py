@@ -58,9 +58,9 @@ class Devices:
         if device != self._usual:
             self._others.set(indices, device)
 
-    def of(self, indices: Array | list[int]) -> torch.device:
+    def of(self, indices: Array) -> torch.device:
         """Return the device of the first of these elements."""
-        others = self._others.distinct(np.array(indices[:1])) if self._others.items else []
+        others = self._others.distinct(indices[:1]) if self._others.items else []
         return others[0] if others else self._usual or CPU
 
 

@@ -13,6 +13,7 @@ from tastore._model.errors import (
     TensorArrayError,
     UnwrittenError,
 )
+from tastore._model.version import __version__ as __version__
 
 __all__ = [
     "AlreadyWrittenError",

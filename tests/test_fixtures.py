@@ -49,7 +49,7 @@ def assert_holds(ta, contents):
 
 @pytest.fixture(params=["the boot that wrote it", "a later boot"])
 def boot(request, monkeypatch):
-    monkeypatch.setattr("tastore._storage.system.boot_id", lambda: request.param)
+    monkeypatch.setattr("tastore._platform.system.boot_id", lambda: request.param)
 
 
 @pytest.mark.parametrize("name", CONTENTS)

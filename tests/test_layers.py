@@ -6,10 +6,11 @@ import graphlib
 from tests.support import ROOT
 
 # What each part of the package may import, beside itself.
-CORE = {"_model", "_storage", "_rules", "_array"}
+STORAGE = {"_model", "_format", "_platform", "_folders", "_engine", "_publish"}
+CORE = STORAGE | {"_rules", "_array"}
 BELOW = {
     "_model": set(),
-    "_storage": {"_model"},
+    **dict.fromkeys(STORAGE - {"_model"}, STORAGE),
     "_rules": {"_model"},
     "_array": CORE,
     "_cli": CORE | {"_exchange"},

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from tastore._array.handle import Handle
+from tastore._engine.commit import Commit, local_folder
+from tastore._engine.flush import sync_log
+from tastore._engine.snapshot import Snapshot
+from tastore._format.manifest import write_manifest
 from tastore._model.errors import DTypeError, InvalidArgumentError
 from tastore._model.limits import MAX_ATTRS_BYTES
-from tastore._storage.commit import Commit, local_folder
-from tastore._storage.flush import sync_log
-from tastore._storage.manifest import write_manifest
-from tastore._storage.recognition import find_manifest
-from tastore._storage.snapshot import Snapshot
+from tastore._publish.recognition import find_manifest
 
 
 def as_attrs(attrs: Any, where: str) -> dict[str, Any]:

@@ -7,16 +7,16 @@ from contextlib import contextmanager
 
 from tastore._array.handle import Handle
 from tastore._array.opening import check_choice, open_stored, start_array
+from tastore._engine.commit import local_folder
+from tastore._engine.store import Store
+from tastore._format.geometry import index_name
+from tastore._format.manifest import Manifest, read_manifest
 from tastore._model.errors import storage_error
 from tastore._model.limits import MAX_SIZE
+from tastore._model.locations import PathLike, StorageOptions, is_url, location_of
 from tastore._model.rows import Header
-from tastore._storage.commit import local_folder
-from tastore._storage.delivery import Site, assembling
-from tastore._storage.geometry import index_name
-from tastore._storage.lifecycle import root_files, staging
-from tastore._storage.location import PathLike, StorageOptions, is_url, location_of
-from tastore._storage.manifest import Manifest, read_manifest
-from tastore._storage.store import Store
+from tastore._publish.delivery import Site, assembling
+from tastore._publish.lifecycle import root_files, staging
 
 
 class Draft(Handle):

@@ -10,8 +10,14 @@ from tastore._array.looking import look
 from tastore._array.opening import new_manifest, open_stored
 from tastore._array.values import as_values
 from tastore._array.writing import header_after, put_many
+from tastore._engine.commit import Commit
+from tastore._engine.rescue.salvage import salvage
+from tastore._engine.snapshot import Snapshot
+from tastore._folders.location import locate
+from tastore._format.manifest import Manifest
 from tastore._model.errors import ArrayNotFoundError, CorruptionError, InvalidArgumentError
 from tastore._model.extras import Advance
+from tastore._model.locations import PathLike, StorageOptions
 from tastore._model.rows import (
     CLEARED,
     DAMAGED,
@@ -25,11 +31,6 @@ from tastore._model.rows import (
     spans,
 )
 from tastore._model.shapes import Shape
-from tastore._storage.commit import Commit
-from tastore._storage.location import PathLike, StorageOptions, locate
-from tastore._storage.manifest import Manifest
-from tastore._storage.rescue.salvage import salvage
-from tastore._storage.snapshot import Snapshot
 
 _OPTIONS = (
     "dtype",

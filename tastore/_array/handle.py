@@ -4,16 +4,16 @@ import os
 from contextlib import suppress
 
 from tastore._array.marks import Marks
+from tastore._engine.snapshot import Snapshot
+from tastore._engine.store import Store
+from tastore._engine.table import Tabulator
 from tastore._model.dtypes import Array
 from tastore._model.errors import ArrayNotFoundError, ClosedError, ReadOnlyError, TensorArrayError
+from tastore._model.locations import StorageOptions, is_url, local_location
 from tastore._model.rows import Header
 from tastore._model.shapes import PartialShape, Shape, compatible, merge
-from tastore._storage.lifecycle import delete_array
-from tastore._storage.location import StorageOptions, is_url, local_location
-from tastore._storage.scratch import Scratch
-from tastore._storage.snapshot import Snapshot
-from tastore._storage.store import Store
-from tastore._storage.table import Tabulator
+from tastore._publish.lifecycle import delete_array
+from tastore._publish.scratch import Scratch
 
 
 class Handle:

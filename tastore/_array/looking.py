@@ -9,6 +9,7 @@ from tastore._array.handle import Handle
 from tastore._array.parts import read_part
 from tastore._array.reading import gather_written, read_written
 from tastore._array.selection import Selection
+from tastore._engine.snapshot import Snapshot
 from tastore._model.casting import to_numpy
 from tastore._model.dtypes import Array
 from tastore._model.errors import InvalidArgumentError, OutOfRangeError
@@ -25,7 +26,6 @@ from tastore._model.rows import (
 from tastore._model.shapes import is_full
 from tastore._rules import take
 from tastore._rules.arguments import as_indices, as_int, as_ints, extremes
-from tastore._storage.snapshot import Snapshot
 
 
 def get_item(handle: Handle, key: Any) -> Any:

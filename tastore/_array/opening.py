@@ -10,6 +10,12 @@ from uuid import uuid4
 
 from tastore._array.attrs import as_attrs
 from tastore._array.handle import Handle
+from tastore._engine.commit import gone
+from tastore._engine.store import Store, open_store
+from tastore._folders.folder import LocalFolder
+from tastore._folders.location import locate
+from tastore._format.codec import COMPRESSIONS
+from tastore._format.manifest import Manifest
 from tastore._model.dtypes import as_dtype
 from tastore._model.errors import (
     ArrayExistsError,
@@ -19,18 +25,13 @@ from tastore._model.errors import (
     storage_error,
 )
 from tastore._model.limits import MAX_RANK, MAX_UNDECLARED_RAGGED_RANK
+from tastore._model.locations import PathLike, StorageOptions, local_location
 from tastore._model.rows import Header
 from tastore._model.shapes import as_partial_shape, is_full
+from tastore._publish.lifecycle import is_foreign, staging, write_empty_array
+from tastore._publish.scratch import Scratch
 from tastore._rules import put
 from tastore._rules.arguments import as_size, as_text
-from tastore._storage.codec import COMPRESSIONS
-from tastore._storage.commit import gone
-from tastore._storage.folder import LocalFolder
-from tastore._storage.lifecycle import is_foreign, staging, write_empty_array
-from tastore._storage.location import PathLike, StorageOptions, local_location, locate
-from tastore._storage.manifest import Manifest
-from tastore._storage.scratch import Scratch
-from tastore._storage.store import Store, open_store
 
 _MATCHED_ON_RESUME = (
     "dtype",

@@ -10,6 +10,7 @@ import numpy as np
 
 from tastore._array.handle import Handle
 from tastore._array.selection import Selection, allocate
+from tastore._engine.snapshot import Snapshot
 from tastore._model.dtypes import Array
 from tastore._model.errors import OutOfRangeError
 from tastore._model.rows import (
@@ -27,7 +28,6 @@ from tastore._model.rows import (
 )
 from tastore._model.shapes import Shape, is_full
 from tastore._rules import take
-from tastore._storage.snapshot import Snapshot
 
 _MAX_CHECKED = 2**18  # Bounds what a handle remembers; past it, elements are checked anew.
 

@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 from tastore._array.handle import Handle
 from tastore._array.selection import Selection
 from tastore._array.writing import mark_cleared
+from tastore._engine.commit import Commit, clear_one
+from tastore._engine.snapshot import Snapshot
 from tastore._model.dtypes import Array
 from tastore._model.errors import CorruptionError
 from tastore._model.rows import STATE, UNWRITTEN, WRITTEN, ZERO, Indices
 from tastore._model.shapes import PartialShape, is_full
 from tastore._rules import put, take
-from tastore._storage.commit import Commit, clear_one
-from tastore._storage.snapshot import Snapshot
 
 T = TypeVar("T")
 

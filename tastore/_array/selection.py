@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tastore._engine.bulk import empty_result
+from tastore._engine.snapshot import Snapshot
 from tastore._model.dtypes import Array, DType, dtype_name
 from tastore._model.errors import InvalidArgumentError, ResultTooLargeError
 from tastore._model.extras import progress_bar
@@ -20,16 +22,14 @@ from tastore._model.rows import (
     spans,
 )
 from tastore._model.shapes import PartialShape, Shape, is_full
+from tastore._platform import machine, system
 from tastore._rules import put, take
-from tastore._storage import system
-from tastore._storage.bulk import empty_result
-from tastore._storage.snapshot import Snapshot
 
 _SURELY_FITS = 256 * 2**20  # Asking the system would cost more than a small read.
 
 
 def check_fits_memory(where: str, nbytes: int) -> None:
-    if nbytes > _SURELY_FITS and nbytes > system.memory_limit():
+    if nbytes > _SURELY_FITS and nbytes > machine.memory_limit():
         raise _too_large(where, nbytes)
 
 

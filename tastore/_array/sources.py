@@ -9,16 +9,16 @@ import numpy as np
 
 from tastore._array.handle import Handle
 from tastore._array.opening import start_array
+from tastore._engine.commit import Commit
+from tastore._engine.snapshot import Snapshot
+from tastore._engine.store import open_store
+from tastore._folders.folder import Folder
 from tastore._model.errors import ArrayNotFoundError, InvalidArgumentError, damage
 from tastore._model.limits import MAX_RANK
 from tastore._model.rows import UNWRITTEN, ZERO, Header, blank_rows, set_shapes, shapes_of
 from tastore._model.shapes import Shape, as_partial_shape, is_full
+from tastore._publish.lifecycle import GRADIENT_FOLDER, delete_array, staging
 from tastore._rules import put
-from tastore._storage.commit import Commit
-from tastore._storage.folder import Folder
-from tastore._storage.lifecycle import GRADIENT_FOLDER, delete_array, staging
-from tastore._storage.snapshot import Snapshot
-from tastore._storage.store import open_store
 
 MAX_ZERO_RUNS = 4096  # They are read whenever the gradient is opened, and rows only when needed.
 

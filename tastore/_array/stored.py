@@ -5,17 +5,11 @@ from typing import Any
 
 from tastore._array import building, copying, opening
 from tastore._array.tensor_array import TensorArray
+from tastore._folders.location import remote_folder
 from tastore._model.extras import progress_bar
-from tastore._storage.lifecycle import delete_array
-from tastore._storage.location import (
-    PathLike,
-    StorageOptions,
-    is_url,
-    local_location,
-    location_of,
-    remote_folder,
-)
-from tastore._storage.objects.upload import delete_remote_array
+from tastore._model.locations import PathLike, StorageOptions, is_url, local_location, location_of
+from tastore._publish.lifecycle import delete_array
+from tastore._publish.upload import delete_remote_array
 
 
 def create(

@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from tastore._array.handle import Handle
 from tastore._array.selection import check_fits_memory
+from tastore._engine.audit import check_outside_view
+from tastore._engine.snapshot import Snapshot
 from tastore._model.dtypes import Array
 from tastore._model.errors import DTypeError, WaitTimeoutError
 from tastore._model.extras import progress_bar
@@ -23,8 +25,6 @@ from tastore._model.rows import (
     index_blocks,
 )
 from tastore._rules import take
-from tastore._storage.audit import check_outside_view
-from tastore._storage.snapshot import Snapshot
 
 _INDEX_SCHEMA = pa.schema(
     {"index": pa.int64(), "state": pa.string(), "shape": pa.list_(pa.int64()), "nbytes": pa.int64()}

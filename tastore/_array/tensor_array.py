@@ -18,10 +18,10 @@ from tastore._model.errors import (
     InvalidArgumentError,
     TensorArrayError,
 )
+from tastore._model.locations import PathLike, StorageOptions, is_url
 from tastore._model.rows import Indices, elements_of
 from tastore._model.shapes import PartialShape, Shape, as_partial_shape
 from tastore._rules.arguments import as_indices, as_int, as_ints, as_text
-from tastore._storage.location import PathLike, StorageOptions, is_url
 
 if TYPE_CHECKING:
     import pyarrow as pa

@@ -11,7 +11,7 @@ from tastore._model.dtypes import Array, DType, is_text
 from tastore._model.errors import DTypeError, ShapeError
 from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS, Block, spans
 from tastore._model.shapes import Shape
-from tastore._storage import system
+from tastore._platform import system
 
 
 class Values(Protocol):

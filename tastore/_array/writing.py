@@ -6,6 +6,8 @@ import numpy as np
 
 from tastore._array.handle import Handle
 from tastore._array.values import Listed, Pieces, Source, Values
+from tastore._engine.commit import Commit, commit_one
+from tastore._engine.snapshot import Snapshot
 from tastore._model.dtypes import Array, is_small_float
 from tastore._model.errors import CorruptionError
 from tastore._model.extras import progress_bar
@@ -30,8 +32,6 @@ from tastore._model.rows import (
 from tastore._model.shapes import Shape
 from tastore._rules import put, take
 from tastore._rules.arguments import as_ints, extremes, first_repeat
-from tastore._storage.commit import Commit, commit_one
-from tastore._storage.snapshot import Snapshot
 
 _MAX_ACCEPTED = 4096
 

@@ -1,13 +1,13 @@
 """The commands' arguments and help."""
 
 import argparse
-import importlib.metadata
 from collections.abc import Callable
 from typing import NoReturn
 
 from tastore._cli import commands
 from tastore._cli.terminal import complain
-from tastore._storage.codec import COMPRESSIONS
+from tastore._format.codec import COMPRESSIONS
+from tastore._model.version import __version__
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,9 +23,7 @@ def new_parser() -> argparse.ArgumentParser:
         epilog="The exit status is 0 on success, 1 for a damaged array and 2 for other errors.",
         allow_abbrev=False,
     )
-    parser.add_argument(
-        "--version", action="version", version=f"tastore {importlib.metadata.version('tastore')}"
-    )
+    parser.add_argument("--version", action="version", version=f"tastore {__version__}")
     choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add(

@@ -7,6 +7,7 @@ import numpy as np
 
 from tastore._array.handle import Handle
 from tastore._array.streaming import read_block
+from tastore._engine.snapshot import Snapshot
 from tastore._model.dtypes import Array
 from tastore._model.errors import ClearedError, ShapeError, UnwrittenError
 from tastore._model.rows import (
@@ -21,7 +22,6 @@ from tastore._model.rows import (
     spans,
 )
 from tastore._model.shapes import Shape
-from tastore._storage.snapshot import Snapshot
 
 
 def has_value(rows: Rows) -> Array:

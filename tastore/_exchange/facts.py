@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from tastore._array.handle import Handle
+from tastore._engine.snapshot import Snapshot
+from tastore._folders.objects.folder import RemoteFolder
 from tastore._model.dtypes import Array, dtype_name
 from tastore._model.rows import DAMAGED, STATE_NAMES, UNWRITTEN, Rows
 from tastore._model.shapes import PartialShape
-from tastore._storage.objects.folder import RemoteFolder
-from tastore._storage.snapshot import Snapshot
 
 Facts = dict[str, Any]
 

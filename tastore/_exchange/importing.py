@@ -12,14 +12,14 @@ from tastore._array.opening import new_manifest
 from tastore._array.tensor_array import TensorArray
 from tastore._array.values import as_values
 from tastore._array.writing import put_many
+from tastore._engine.commit import Commit
+from tastore._engine.snapshot import Snapshot
 from tastore._model.dtypes import Array
 from tastore._model.errors import InvalidArgumentError, TensorArrayError, storage_error
 from tastore._model.extras import progress_bar
+from tastore._model.locations import PathLike, StorageOptions, location_of
 from tastore._model.rows import Block
 from tastore._rules import put
-from tastore._storage.commit import Commit
-from tastore._storage.location import PathLike, StorageOptions, location_of
-from tastore._storage.snapshot import Snapshot
 
 _LISTED_NAMES = 20
 

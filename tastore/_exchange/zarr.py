@@ -7,7 +7,7 @@ from urllib.parse import quote
 import zarr
 
 from tastore._array.tensor_array import TensorArray
-from tastore._storage.objects.folder import RemoteFolder
+from tastore._folders.objects.folder import RemoteFolder
 
 
 def to_zarr(ta: TensorArray) -> "zarr.Array[Any]":

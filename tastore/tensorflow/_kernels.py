@@ -17,9 +17,9 @@ from tastore import raw_ops
 from tastore._array.tensor_array import TensorArray
 from tastore._model.dtypes import Array
 from tastore._model.errors import ClosedError, InvalidArgumentError, UnimplementedError
+from tastore._model.locations import PathLike
 from tastore._model.shapes import PartialShape, is_full
 from tastore._rules.arguments import as_ints
-from tastore._storage.location import PathLike
 from tastore.tensorflow._ledger import Ledger, Receipt
 from tastore.tensorflow._trail import Trail
 

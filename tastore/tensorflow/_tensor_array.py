@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tastore._array import tensor_array
 from tastore._model.errors import DTypeError, TensorArrayError, UnimplementedError
+from tastore._model.locations import PathLike
 from tastore._model.shapes import as_partial_shape
-from tastore._storage.location import PathLike
 from tastore.tensorflow._autodiff import FLOW_SPEC, Tensor, key_tensor, run, tie_read, tie_write
 from tastore.tensorflow._kernels import Kernels, find
 from tastore.tensorflow._spec import STAMP_SPEC, Known, Spec

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tastore._model.errors import UnimplementedError
 from tastore._model.extras import uncompiled
-from tastore._storage.location import PathLike, local_location
+from tastore._model.locations import PathLike, local_location
 from tastore.torch import _internals
 from tastore.torch._layout import is_spillable
 from tastore.torch._spill import Spill, Spilled

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tastore._model.errors import DTypeError, UnimplementedError
 from tastore._model.extras import uncompiled
-from tastore._storage.location import PathLike, local_location
+from tastore._model.locations import PathLike, local_location
 from tastore.torch import _internals
 from tastore.torch._ambient import Ambient
 from tastore.torch._columns import Columns

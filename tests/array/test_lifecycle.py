@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tastore
-from tastore._storage import manifest
+from tastore._format import manifest
 from tests.support import assert_same, disk_bytes, file_bytes, run_python
 
 

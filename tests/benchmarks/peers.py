@@ -15,7 +15,7 @@ import tensorstore
 import zarr
 
 import tastore
-from tastore._storage.bulk import empty_result
+from tastore._engine.bulk import empty_result
 
 
 def aligned(shape):

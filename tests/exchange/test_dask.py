@@ -261,8 +261,7 @@ def client(cluster, on_threads):
 
 def die_once_between_a_shard_and_its_index(mark):
     """Make the worker that first delivers shard 1 die with half of that done."""
-    from tastore._storage import delivery
-    from tastore._storage.objects import upload
+    from tastore._publish import delivery, upload
 
     for site in (delivery._SharedFolder, upload.Upload):
 

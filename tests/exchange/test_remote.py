@@ -414,7 +414,7 @@ def test_of_two_uploads_to_one_url_the_later_wins_and_the_earlier_is_told(s3):
 
 
 def test_a_shard_too_large_for_the_server_to_copy_is_streamed(s3, monkeypatch):
-    monkeypatch.setattr("tastore._storage.objects.transport._MAX_SERVER_COPY_BYTES", 2**20)
+    monkeypatch.setattr("tastore._folders.objects.transport._MAX_SERVER_COPY_BYTES", 2**20)
     values = np.random.default_rng(0).integers(0, 255, (9, 2**20), np.uint8)
     tastore.copy(local([1]), s3.url)
     assert_same(tastore.copy(local(values), s3.url, if_exists="replace")[:], values)

@@ -10,7 +10,8 @@ import numpy as np
 import zarr
 
 import tastore
-from tastore._storage import geometry, system
+from tastore._format import geometry
+from tastore._platform import system
 
 WIDTH = 300  # Makes a value span several sectors.
 PER_SHARD = 8

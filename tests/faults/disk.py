@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tastore._storage import system
+from tastore._platform import system
 from tests.faults.injection import CALLS, intercepted, os_error
 
 

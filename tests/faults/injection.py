@@ -1,4 +1,4 @@
-"""Standing in for the calls of `tastore._storage.system` that change a file."""
+"""Standing in for the calls of `tastore._platform.system` that change a file."""
 
 import errno
 import functools
@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 
-from tastore._storage import system
+from tastore._platform import system
 from tests.faults.processes import die
 
 CALLS = (

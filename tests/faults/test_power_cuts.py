@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 import tastore
-from tastore._storage import system
+from tastore._platform import system
 from tests.faults.arrays import (
     check_stock_zarr,
     check_work_goes_on,

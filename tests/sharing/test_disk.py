@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tastore
-from tastore._storage import system
+from tastore._platform import system
 from tests.faults.injection import Fault, calls_of, intercepted
 from tests.faults.processes import Child, isolated
 from tests.support import assert_all_same, assert_same, disk_bytes, file_bytes

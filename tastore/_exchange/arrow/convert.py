@@ -8,7 +8,7 @@ import pyarrow as pa
 from tastore._array.tensor_array import TensorArray
 from tastore._exchange.arrow.export import record_batches, tensor_field
 from tastore._exchange.importing import import_array
-from tastore._storage.location import PathLike
+from tastore._model.locations import PathLike
 
 
 def to_arrow(ta: TensorArray) -> pa.RecordBatchReader:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from tastore._array.handle import Handle
 from tastore._array.looking import look
+from tastore._engine.snapshot import Snapshot
 from tastore._exchange.arrow.values import (
     COLUMN,
     EXTENSION_METADATA,
@@ -25,7 +26,6 @@ from tastore._model.dtypes import Array, DType, dtype_name, is_text, zero_of
 from tastore._model.errors import ShapeError
 from tastore._model.rows import Block, elements_of
 from tastore._model.shapes import PartialShape, is_full
-from tastore._storage.snapshot import Snapshot
 
 
 def tensor_field(snapshot: Snapshot, handle: Handle, attrs: dict[str, Any]) -> pa.Field:

@@ -16,7 +16,7 @@ from tastore._exchange.arrow.values import COLUMN, VARIABLE_SHAPE_TENSOR
 from tastore._exchange.importing import Incoming, Piece, choose, reading
 from tastore._model.errors import DTypeError, InvalidArgumentError
 from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS
-from tastore._storage import system
+from tastore._platform import system
 
 PARQUET_MAGIC, IPC_FILE_MAGIC, IPC_STREAM_MAGIC = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _PARQUET_BUFFER_BYTES = 2**20

@@ -9,12 +9,12 @@ from tastore._array.handle import Handle
 from tastore._array.opening import open_stored
 from tastore._array.streaming import read_block
 from tastore._array.tensor_array import TensorArray
+from tastore._engine.snapshot import Snapshot
 from tastore._model.dtypes import Array, is_text
 from tastore._model.errors import ShapeError
 from tastore._model.extras import require
 from tastore._model.rows import WRITTEN, Block
 from tastore._model.shapes import Shape, is_full
-from tastore._storage.snapshot import Snapshot
 
 _ROW_BYTES = 64  # About what reading an element takes in memory, however small it is.
 

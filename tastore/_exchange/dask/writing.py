@@ -12,18 +12,18 @@ from tastore._array.copying import check_options
 from tastore._array.opening import new_manifest
 from tastore._array.values import Listed, Source, Stacked, Values
 from tastore._array.writing import put_many
+from tastore._format.geometry import Geometry
+from tastore._format.manifest import Manifest
 from tastore._model.casting import convert, to_numpy
 from tastore._model.dtypes import as_dtype, dtype_name
 from tastore._model.errors import DTypeError, InvalidArgumentError, ShapeError
 from tastore._model.extras import Advance, progress_bar, require
+from tastore._model.locations import PathLike, StorageOptions, location_of
 from tastore._model.rows import Header
 from tastore._model.shapes import Shape
+from tastore._publish.delivery import Site, assembling
+from tastore._publish.lifecycle import root_files
 from tastore._rules import put
-from tastore._storage.delivery import Site, assembling
-from tastore._storage.geometry import Geometry
-from tastore._storage.lifecycle import root_files
-from tastore._storage.location import PathLike, StorageOptions, location_of
-from tastore._storage.manifest import Manifest
 
 
 class _Partition(NamedTuple):

@@ -18,8 +18,8 @@ from tastore._exchange.importing import Incoming, import_array, pickled, reading
 from tastore._model.dtypes import dtype_name, is_small_float
 from tastore._model.errors import InvalidArgumentError
 from tastore._model.extras import Advance, progress_bar
-from tastore._storage.lifecycle import is_array
-from tastore._storage.location import is_url, local_location
+from tastore._model.locations import is_url, local_location
+from tastore._publish.lifecycle import is_array
 
 _ZARR_MARKS = {"zarr.json", ".zarray", ".zgroup"}
 _ZIP_MAGIC = b"PK"

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tastore._model.errors import ArrayExistsError, storage_error
-from tastore._storage import system
+from tastore._platform import system
 
 IsOwnKind = Callable[[Path], bool]
 

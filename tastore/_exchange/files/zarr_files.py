@@ -18,6 +18,7 @@ from tastore._array.handle import Handle
 from tastore._array.streaming import read_block
 from tastore._exchange.exporting import common_shape
 from tastore._exchange.importing import Incoming, Piece, choose, pickled, reading, refuse_column
+from tastore._format.zarr import ZARR_JSON
 from tastore._model.dtypes import (
     BYTES,
     SMALL_FLOATS,
@@ -30,8 +31,7 @@ from tastore._model.dtypes import (
 from tastore._model.errors import DTypeError, ShapeError
 from tastore._model.extras import Advance
 from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS
-from tastore._storage.lifecycle import is_array
-from tastore._storage.zarr_format import ZARR_JSON
+from tastore._publish.lifecycle import is_array
 
 _OWN_ATTRIBUTE = "tastore"
 _PICKLE_CODEC = re.compile(r"""["'](numcodecs\.)?pickle["']""")

@@ -1,0 +1,1 @@
+"""The bytes of each file. Nothing here opens one."""

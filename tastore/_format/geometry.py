@@ -1,0 +1,59 @@
+"""Where elements go: how many share a shard and a chunk, and the names of the files."""
+
+import math
+
+from tastore._format.manifest import Manifest
+from tastore._model.dtypes import is_text
+from tastore._model.shapes import PartialShape, Shape, is_full
+
+INDEX_FOLDER = "index"
+PAGE = 4096
+ZARR_ENTRY_BYTES = 16
+
+_HUGE_PAGE = 2 * 2**20
+_SHARD_BYTES = 256 * 2**20
+_CHUNK_BYTES = 64 * 2**10
+_MAX_SLOTTED_PER_SHARD = 16384
+_MAX_APPENDED_PER_SHARD = 4096
+
+
+def _power_of_two_within(budget: int, nbytes: int, most: int) -> int:
+    return min(most, 1 << max(0, (budget // max(1, nbytes)).bit_length() - 1))
+
+
+def index_name(shard: int) -> str:
+    return f"{INDEX_FOLDER}/{shard}.arrow"
+
+
+class Geometry:
+    """The placement that follows from a manifest and the element shape.
+
+    A stacked array has no elements until its shape is known, so nothing rests on the
+    placeholder that stands in until then.
+    """
+
+    def __init__(self, manifest: Manifest, element_shape: PartialShape) -> None:
+        self.ragged = manifest.layout == "ragged"
+        self.shape: Shape = ()  # Of one item of the Zarr array.
+        if not self.ragged:
+            self.shape = element_shape if is_full(element_shape) else (0,)
+        self.nbytes = math.prod(self.shape) * manifest.dtype.itemsize
+        # Stored bytes are the array's own bytes.
+        self.raw = manifest.compression is None and not is_text(manifest.dtype)
+        # Each element has a slot at a fixed offset; otherwise it is appended to its shard.
+        self.slotted = self.raw and not self.ragged
+        most = _MAX_SLOTTED_PER_SHARD if self.slotted else _MAX_APPENDED_PER_SHARD
+        self.per_shard = _power_of_two_within(_SHARD_BYTES, self.nbytes, most)
+        self.per_chunk = (
+            _power_of_two_within(_CHUNK_BYTES, self.nbytes, most) if self.slotted else 1
+        )
+        self.chunks_per_shard = self.per_shard // self.per_chunk
+        # Large slots that are aligned get large pages in the page cache, which fault less often.
+        alignment = max(PAGE, _power_of_two_within(self.nbytes * self.slotted, 1, _HUGE_PAGE))
+        self.data_start = -(-self.chunks_per_shard * ZARR_ENTRY_BYTES // alignment) * alignment
+        # An uncompressed ragged value follows the 8 bytes that make it a vlen-bytes chunk.
+        self.prefix_bytes = 8 if self.ragged and manifest.compression is None else 0
+        self._suffix = ".0" * len(self.shape)
+
+    def shard_name(self, shard: int) -> str:
+        return f"c.{shard}{self._suffix}"

@@ -1,0 +1,1 @@
+"""What tastore asks of the operating system."""

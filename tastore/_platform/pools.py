@@ -1,0 +1,90 @@
+"""Process-wide bounds on descriptors, maps and threads."""
+
+import os
+import resource
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from tastore._platform import machine
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Cache(dict[K, V]):
+    """A dict whose entries a `Pool` may take away. A hit is a plain lookup."""
+
+
+class Pool:
+    """Bounds the entries of many caches together, by dropping the oldest.
+
+    It takes no lock, so there is none for a forked child to inherit.
+    """
+
+    def __init__(self, limit: Callable[[], int]) -> None:
+        self._limit = limit
+        self._entries: deque[tuple[weakref.ref[Cache[Any, Any]], Any]] = deque()
+
+    def keep(self, cache: Cache[K, V], key: K, value: V) -> V:
+        cache[key] = value
+        self._entries.append((weakref.ref(cache), key))
+        limit = self._limit()
+        with suppress(IndexError):
+            while len(self._entries) > limit:
+                reference, oldest = self._entries.popleft()
+                if (owner := reference()) is not None:
+                    owner.pop(oldest, None)
+        return value
+
+
+def _descriptor_limit() -> int:
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 1024 if allowed == resource.RLIM_INFINITY else max(4, min(1024, allowed // 4))
+
+
+DESCRIPTORS = Pool(_descriptor_limit)
+MAPS = Pool(lambda: 8192)
+
+_MAX_THREADS = 8  # Copying is bound by memory bandwidth well before the cores run out.
+_workers: list[ThreadPoolExecutor] = []
+# A child inherits the executor without its threads.
+os.register_at_fork(after_in_child=_workers.clear)
+
+
+def run_all(task: Callable[[K], V], pieces: Sequence[K]) -> list[V]:
+    """Run `task` on each piece, on the machine's cores. No thread is still at it on return."""
+    threads = min(len(pieces), _MAX_THREADS, machine.core_count()) if len(pieces) > 1 else 1
+    if threads == 1:
+        return [task(piece) for piece in pieces]
+    # Pieces in hand at once lie far apart, or the threads would fault in the same huge pages.
+    stride = -(-len(pieces) // threads)
+    waiting = deque(sorted(enumerate(pieces), key=lambda item: item[0] % stride))
+    results: dict[int, V] = {}
+
+    def work() -> None:
+        while True:
+            try:
+                position, piece = waiting.popleft()
+            except IndexError:
+                return
+            results[position] = task(piece)
+
+    if not _workers:
+        _workers.append(ThreadPoolExecutor(_MAX_THREADS, "tastore"))
+    helpers: list[Future[None]] = []
+    try:
+        # Once the main thread has ended, executors take no more work; this thread does it all.
+        with suppress(RuntimeError):
+            helpers.extend(_workers[0].submit(work) for _ in range(threads - 1))
+        work()
+    finally:
+        waiting.clear()
+        helpers = [helper for helper in helpers if not helper.cancel()]
+        wait(helpers)
+    for helper in helpers:
+        helper.result()
+    return [results[position] for position in range(len(pieces))]

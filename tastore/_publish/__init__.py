@@ -1,0 +1,1 @@
+"""Making, replacing and deleting whole arrays: build out of sight, then publish in one step."""

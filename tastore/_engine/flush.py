@@ -1,152 +1,114 @@
-"""Folding the log into the index and the Zarr files. The caller holds the exclusive lock.
+"""Folding the log into the index and the Zarr files. The caller holds the lock.
 
 1. Sync what the log names, and the log.
 2. Seal the log, and sync it. From here on, any writer finishes the job.
-3. Apply the rows. This overwrites flushed data, but can be done again from the sealed log.
+3. Apply the entries. This overwrites flushed data, but can be done again from the sealed log.
 4. Rename a fresh log in.
 """
 
-import os
+from collections.abc import Iterator
 
 import numpy as np
 
-from tastore._engine.commit import check_present, local_folder, open_for_writing
-from tastore._engine.reclaim import punch_unused, remove_unused_shards
-from tastore._engine.snapshot import Snapshot
-from tastore._format.codec import VLEN_PREFIX
+from tastore._engine.files import UNREADABLE, reader_of
+from tastore._engine.reclaim import free_unused, remove_shard, remove_unused_shards
+from tastore._engine.sync import sync_all, sync_in_groups
+from tastore._engine.view import View
+from tastore._folders.local import LocalFolder
+from tastore._folders.recognition import read_manifest
 from tastore._format.geometry import INDEX_FOLDER, index_name
-from tastore._format.log import (
-    FIRST_RECORD,
-    HEAD,
-    INTENT,
-    LOG,
-    SEALED,
-    SYNCING,
-    encode_head,
-    encode_log,
-    head_with,
-)
-from tastore._format.manifest import read_manifest
-from tastore._format.zarr import ZARR_JSON, encode_zarr_json, holds_bytes, shard_index
-from tastore._model.errors import CorruptionError
-from tastore._model.rows import BLOCK_BYTES, DAMAGED, WRITTEN, Rows
+from tastore._format.log import SEALED, SYNCING
+from tastore._format.notes import Base, ListedShards, encode_log
+from tastore._format.zarr import encode_document, holds_bytes, shard_index, zarr_documents
+from tastore._model.dtypes import Array
+from tastore._model.entries import DAMAGED, WRITTEN, Entries
+from tastore._model.indices import runs, spans
 from tastore._platform import system
+from tastore._platform.system import Descriptor
+
+_REMEMBERED_LOGS = 8
 
 
-def flush(snapshot: Snapshot) -> None:
-    """Make all that is committed durable. The snapshot is spent afterwards."""
-    folder = local_folder(snapshot)
-    check_present(snapshot)
-    if not snapshot.flags & SEALED:
-        _sync_committed(snapshot)
-        system.store_word(snapshot.words, HEAD, encode_head(snapshot.tip[0], SEALED))
-    else:
-        # Whoever sealed it may have died before this sync, or seen it fail.
-        system.store_word(snapshot.words, HEAD, snapshot.words[HEAD])
-    folder.sync(LOG)
+def flush(view: View) -> None:
+    """Make all that is committed durable, and show it to Zarr. The log is spent afterwards."""
+    log, folder = view.log, view.log.file.local_folder()
+    if not log.flags & SEALED:
+        sync_all(view)
+    # Also if it is sealed: whoever did that may have died before the sync, or seen it fail.
+    log.set_head(view.point, SEALED | log.flags & ~SYNCING)
+    folder.sync_files([log.file.descriptor()])
+    log.release_room(view.point)
 
-    if snapshot.words[INTENT] or snapshot.from_other_boot:
-        remove_unused_shards(snapshot)
-    for shard, positions in snapshot.overlay.by_shard(snapshot.per_shard):
-        logged = snapshot.logged_rows(positions)
-        _apply_to_shard(snapshot, shard, logged)
-        _apply_to_index(snapshot, shard, logged)
-        system.drop_pages(snapshot.log)
+    columns = view.columns()
+    for column, name in zip(columns, log.manifest.column_folders, strict=True):
+        _apply_column(column, folder.child(name))
     manifest = read_manifest(folder)  # For its attrs, which any handle may have changed.
-    folder.put(ZARR_JSON, encode_zarr_json(manifest, snapshot.size, snapshot.header))
-    if snapshot.overlay:
+    headers = [column.header for column in columns]
+    for name, document in zarr_documents(manifest, view.size, headers, view.appended).items():
+        folder.put(name, encode_document(document))
+    for name in {"", *manifest.column_folders}:
+        folder.sync_entries(name)
+
+    changed = [shard * c.geometry.per_shard for c in columns for shard in c.logged_shards()[:1]]
+    history = [*log.base.history, (view.point.checksum, min(changed, default=view.size))]
+    listed = [ListedShards.of(column.shards()) for column in columns]
+    base = Base(view.size, headers, listed, view.appended, system.boot_id(), history[-_REMEMBERED_LOGS:])
+    folder.put(log.file.name, encode_log(manifest, base))
+    folder.sync_entries()
+
+
+def _apply_column(view: View, folder: LocalFolder) -> None:
+    if view.log.intent or view.log.from_other_boot:
+        remove_unused_shards(view, folder)
+    sync_in_groups(folder, _apply_shards(view, folder))
+    if view.logged_shards():
         folder.sync_entries(INDEX_FOLDER)
-    folder.sync_entries()
-
-    folder.put(LOG, encode_log(manifest.seed, snapshot.size, snapshot.header, snapshot.shards()))
-    folder.sync_entries()
 
 
-def sync_log(snapshot: Snapshot) -> None:
-    """Sync the log alone, in such a way that the next flush learns of a failure."""
-    check_present(snapshot)
-    head = snapshot.words[HEAD]
-    system.store_word(snapshot.words, HEAD, head_with(head, SYNCING))
-    local_folder(snapshot).sync(LOG)
-    system.store_word(snapshot.words, HEAD, head)
+def _apply_shards(view: View, folder: LocalFolder) -> Iterator[Descriptor]:
+    """Yield each file that has been changed in place."""
+    for shard in view.logged_shards():
+        entries = view.entries(view.geometry.shard_indices(shard), lenient=True)
+        is_logged = view.is_logged(entries)
+        if holds_bytes(view.geometry, entries).any() or (entries["state"] == DAMAGED).any():
+            yield _apply_to_shard(view, shard, entries, is_logged)
+        else:
+            remove_shard(folder, view.geometry.shard_name(shard))
+        yield from _apply_to_index(view, folder, shard, entries[is_logged])
+        system.drop_pages(view.log.kernel.data)
 
 
-def _sync_committed(snapshot: Snapshot) -> None:
-    folder = local_folder(snapshot)
-    if not folder.durable:
-        return
-    # After a failed sync the system forgets which pages it owes the disk, and reports the next
-    # sync as a success. Only writing them again makes that true.
-    rewrite = snapshot.flags & SYNCING
-    end = snapshot.tip[0]
-    system.store_word(snapshot.words, HEAD, encode_head(end, SYNCING))
-    for shard, positions in snapshot.overlay.by_shard(snapshot.per_shard):
-        name = snapshot.geometry.shard_name(shard)
-        if os.path.exists(folder.path(name)):
-            if rewrite or snapshot.from_other_boot:
-                _write_values_again(snapshot, folder.open(name), snapshot.logged_rows(positions))
-            folder.sync(name)
-    if rewrite:
-        _write_again(folder.open(LOG), FIRST_RECORD, end)
-    folder.sync_entries()
-    folder.sync(LOG)
-
-
-def _write_values_again(snapshot: Snapshot, file: system.Descriptor, rows: Rows) -> None:
-    rows = rows[(rows["offset"] > 0) & (rows["length"] > 0)]
-    prefix = snapshot.geometry.prefix_bytes
-    for offset, length in rows[["offset", "length"]].tolist():
-        if prefix:  # No checksum covers it, so a power cut may have kept the value without it.
-            system.write_at(file, VLEN_PREFIX.pack(1, length), offset - prefix, prefix)
-        if snapshot.flags & SYNCING:
-            _write_again(file, offset, offset + length)
-
-
-def _write_again(file: system.Descriptor, start: int, stop: int) -> None:
-    stop = min(stop, system.file_size(file))
-    for offset in range(start, stop, BLOCK_BYTES):
-        data = np.empty(min(BLOCK_BYTES, stop - offset), np.uint8)
-        system.read_at(file, data, offset)
-        system.write_at(file, data, offset, len(data))
-
-
-def _apply_to_shard(snapshot: Snapshot, shard: int, logged: Rows) -> None:
-    folder, geometry = local_folder(snapshot), snapshot.geometry
-    name = geometry.shard_name(shard)
-    rows = snapshot.rows(snapshot.shard_indices(shard), lenient=True)
-    if not holds_bytes(geometry, rows).any() and not (rows["state"] == DAMAGED).any():
-        system.remove_file(folder.path(name))
-        return
-    file = open_for_writing(snapshot, name, geometry)
-    slots = logged["index"] % geometry.per_shard
-    in_log = logged["offset"] < 0
-    for slot, offset in zip(slots[in_log].tolist(), logged["offset"][in_log].tolist(), strict=True):
-        value = snapshot.log[-offset : geometry.nbytes - offset]
-        system.write_at(file, value, geometry.data_start + slot * geometry.nbytes, len(value))
-    entries = shard_index(geometry, rows)
+def _apply_to_shard(view: View, shard: int, entries: Entries, is_logged: Array) -> Descriptor:
+    geometry, file = view.geometry, view.column.writers.open(shard)
+    # First, since on a full disk the values below may need the room.
+    free_unused(file, geometry, entries, is_logged & (entries["state"] != WRITTEN))
+    in_log = entries[(entries["offset"] < 0) & geometry.slotted]
+    for span in spans(in_log["length"]):
+        moved = in_log[span]
+        values = np.zeros((len(moved), geometry.nbytes), np.uint8)
+        # Unchecked: a damaged value stays damaged, and does not keep the others from a flush.
+        view.column.fetch(moved, values, mapped=False, checked=False)
+        slots = moved["index"] % geometry.per_shard
+        for first, stop in runs(slots, slots + 1):
+            offset = geometry.data_start + int(slots[first]) * geometry.nbytes
+            system.write_at(file, values[first:stop], offset, (stop - first) * geometry.nbytes)
+    chunks = shard_index(geometry, entries)
     if geometry.slotted:
         # Zarr readers fail on a file that ends in mid-chunk.
-        present = entries[entries[:, 1] == geometry.per_chunk * geometry.nbytes]
+        present = chunks[chunks[:, 1] == geometry.per_chunk * geometry.nbytes]
         system.extend(file, int(present.sum(axis=1).max(initial=0)))
-    system.write_at(file, entries, 0, entries.nbytes)
-    emptied = np.zeros(len(rows), bool)
-    emptied[slots] = logged["state"] != WRITTEN
-    punch_unused(file, geometry, rows, emptied)
-    folder.sync(name)
+    system.write_at(file, chunks, 0, chunks.nbytes)
+    return file
 
 
-def _apply_to_index(snapshot: Snapshot, shard: int, logged: Rows) -> None:
-    folder, form = local_folder(snapshot), snapshot.index_format
-    slots = logged["index"] % snapshot.per_shard
-    try:
-        file = snapshot.index_file(shard)
-    except CorruptionError:
-        columns = form.invalid()  # The other rows stay damaged, but writing can go on.
-    else:
-        if file is not None:
-            file.update(folder, shard, slots, logged)
-            return
-        columns = form.unwritten(shard)
-    form.fill(columns, slots, logged)
-    system.make_folder(folder.path(INDEX_FOLDER))
-    folder.put(index_name(shard), form.encode(columns))
+def _apply_to_index(view: View, folder: LocalFolder, shard: int, logged: Entries) -> Iterator[Descriptor]:
+    form, found = view.column.index_format, view.column.indexes[shard]
+    if found is None or found is UNREADABLE:
+        folder.make_subfolder(INDEX_FOLDER)
+        # Where the file was damaged, the other entries stay so, but writing can go on.
+        folder.put(index_name(shard), form.encode(shard, logged, found is UNREADABLE))
+    elif len(logged):
+        file = folder.open(index_name(shard), writing=True)
+        for offset, data in form.patches(reader_of(file), found[1], logged):
+            system.write_at(file, data, offset, data.nbytes)
+        yield file

@@ -1,4 +1,4 @@
-"""Giving back the disk space that no row points to. The caller holds the exclusive lock."""
+"""Giving back the disk space that no entry points to. The caller holds the lock."""
 
 import os
 import re
@@ -6,84 +6,109 @@ from contextlib import suppress
 
 import numpy as np
 
-from tastore._engine.commit import check_present, local_folder, open_for_writing
-from tastore._engine.snapshot import Snapshot
+from tastore._engine.view import View
+from tastore._folders.local import LocalFolder
 from tastore._format.geometry import PAGE, Geometry
-from tastore._format.log import INTENT, decode_intent
 from tastore._format.zarr import holds_bytes
 from tastore._model.dtypes import Array
-from tastore._model.rows import DAMAGED, Rows, runs
+from tastore._model.entries import DAMAGED, Entries
+from tastore._model.indices import BLOCK_BYTES, runs
 from tastore._platform import system
 from tastore._platform.system import Descriptor
 
 _SHARD_NAME = re.compile(r"c\.\d+(\.0)*(\.new)?")
 
 
-def punch_unused(file: Descriptor, geometry: Geometry, rows: Rows, changed: Array) -> None:
-    """Punch the gaps between the values of `rows`.
+def free_unused(file: Descriptor, geometry: Geometry, entries: Entries, changed: Array) -> None:
+    """Punch the gaps between the values of `entries`.
 
-    On the slotted layout, `rows` are all the shard's, and only gaps with a `changed` slot count.
+    On the slotted layout, those are all the shard's, and only gaps with a `changed` slot count.
     """
     if geometry.slotted:
-        empty = np.flatnonzero(~holds_bytes(geometry, rows))
-        changed_before = np.concatenate(([0], np.cumsum(changed[empty])))
+        empty = np.flatnonzero(~holds_bytes(geometry, entries))
         for first, stop in runs(empty, empty + 1):
-            if changed_before[stop] > changed_before[first]:
-                offset = geometry.data_start + int(empty[first]) * geometry.nbytes
-                system.punch(file, offset, (stop - first) * geometry.nbytes)
-    elif not (rows["state"] == DAMAGED).any():  # A damaged row's value could be anywhere.
-        kept = np.sort(rows[rows["length"] > 0][["offset", "length"]], order="offset")
+            slots = empty[first:stop][changed[empty[first:stop]]]
+            offset = geometry.data_start + int(empty[first]) * geometry.nbytes
+            if len(slots) and not system.punch(file, offset, (stop - first) * geometry.nbytes):
+                _zero_slots(file, geometry, slots)
+    elif not (entries["state"] == DAMAGED).any():  # A damaged entry's value could be anywhere.
+        kept = entries[entries["length"] > 0]
+        kept = kept[kept["offset"].argsort()]
         # Extents overlap once a shard has been cut short or lost, and then appended to.
         ends = np.maximum.accumulate(kept["offset"] + kept["length"])
         starts = np.append(geometry.data_start, ends)
-        stops = np.append(kept["offset"] - geometry.prefix_bytes, system.file_size(file))
+        stops = np.append(kept["offset"] - geometry.prefix_bytes, system.file_size(file) + PAGE - 1)
         starts, stops = -(-starts // PAGE) * PAGE, stops // PAGE * PAGE
         for at in np.flatnonzero(stops > starts).tolist():
             system.punch(file, int(starts[at]), int(stops[at] - starts[at]))
 
 
-def wipe_abandoned_values(snapshot: Snapshot) -> None:
-    """Wipe what an op that failed or died has written, which stock Zarr readers would see.
+def _zero_slots(file: Descriptor, geometry: Geometry, slots: Array) -> None:
+    """Stock Zarr reads the empty slots of a chunk too, and must not find old values there."""
+    size = system.file_size(file)
+    for first, stop in runs(slots, slots + 1):
+        start = geometry.data_start + int(slots[first]) * geometry.nbytes
+        end = min(size, start + (stop - first) * geometry.nbytes)
+        for offset in range(start, end, BLOCK_BYTES):
+            length = min(BLOCK_BYTES, end - offset)
+            system.write_at(file, bytes(length), offset, length)
+
+
+def remove_shard(folder: LocalFolder, name: str) -> None:
+    """Its space comes back at once, though other handles may still have it open."""
+    with suppress(FileNotFoundError):
+        file = folder.open(name, writing=True)
+        system.remove_file(file.path)
+        if os.fstat(file.fd).st_nlink == 0:
+            system.punch(file, 0, system.file_size(file) + PAGE)
+
+
+def remove_unused_shards(view: View, folder: LocalFolder) -> None:
+    for name in _unused_shards(view, folder):
+        remove_shard(folder, name)
+
+
+def wipe_abandoned_op(view: View) -> None:
+    """Wipe what an op that failed or died has written: it takes room, and stock Zarr would see it.
 
     The intent stays set if the op also left new shards: other writers may have those open, so
     only a flush can remove them.
     """
-    check_present(snapshot)
-    touched = decode_intent(snapshot.words[INTENT])
-    geometry = snapshot.geometry
-    unused = _unused_shards(snapshot)
+    log, root = view.log, view.log.file.local_folder()
+    log.release_room(view.point)
+    pairs = zip(view.columns(), log.manifest.column_folders, strict=True)
+    if not [name for column, field in pairs for name in _wipe_column(column, root.child(field))]:
+        log.clear_intent()
+
+
+def _wipe_column(view: View, folder: LocalFolder) -> list[str]:
+    log, geometry, touched = view.log, view.geometry, view.log.intent
+    unused = _unused_shards(view, folder)
     for name in unused:
-        file = open_for_writing(snapshot, name)
+        file = folder.open(name, writing=True)
         if system.file_size(file) > geometry.data_start:
             system.punch(file, geometry.data_start, system.file_size(file))
-    first, last = touched.start // geometry.per_shard, touched.stop // geometry.per_shard
-    logged = snapshot.all_logged_rows()
+    logged = log.entries_between(view.column.number, log.start.end, view.point.end)
     logged = logged[logged["length"] > 0]
-    for shard in snapshot.shards():
-        if first <= shard <= last:
-            indices = snapshot.shard_indices(shard)
-            # Superseded values stay too: a power cut would bring their rows back, and a reader
-            # that takes no lock may still be at them.
-            rows = snapshot.flushed_rows(indices)
+    for shard in view.shards():
+        if touched.start // geometry.per_shard <= shard <= touched[-1] // geometry.per_shard:
+            indices = geometry.shard_indices(shard)
+            # Superseded values stay too: a power cut would bring their entries back, and a reader
+            # may still be at them.
+            entries, _ = view.column.kernel.entries(log.start, indices)
             later = logged[logged["index"] // geometry.per_shard == shard]
             if geometry.slotted:
-                rows[later["index"] % geometry.per_shard] = later
+                entries[later["index"] % geometry.per_shard] = later
             else:
-                rows = np.concatenate((rows, later))
-            changed = (indices >= touched.start) & (indices < touched.stop)
+                entries = np.concatenate((entries, later))
             with suppress(FileNotFoundError):
-                name = geometry.shard_name(shard)
-                punch_unused(local_folder(snapshot).open(name), geometry, rows, changed)
-    if not unused:
-        system.store_word(snapshot.words, INTENT, 0)
+                file = folder.open(geometry.shard_name(shard), writing=True)
+                free_unused(file, geometry, entries, (indices >= touched.start) & (indices < touched.stop))
+    return unused
 
 
-def remove_unused_shards(snapshot: Snapshot) -> None:
-    for name in _unused_shards(snapshot):
-        system.remove_file(local_folder(snapshot).path(name))
-
-
-def _unused_shards(snapshot: Snapshot) -> list[str]:
-    used = set(map(snapshot.geometry.shard_name, snapshot.shards()))
-    names = os.listdir(snapshot.folder.location)
+def _unused_shards(view: View, folder: LocalFolder) -> list[str]:
+    used = set(map(view.geometry.shard_name, view.shards()))
+    with os.scandir(folder.location) as found:
+        names = [entry.name for entry in found if entry.is_file()]
     return [name for name in names if _SHARD_NAME.fullmatch(name) and name not in used]

@@ -1,35 +1,31 @@
-"""An open array: keeps its snapshot current, and runs reads and changes against it safely."""
+"""An open array or records: runs reads against one commit, and changes under the lock."""
 
-import os
-import threading
-import weakref
+import dataclasses
+import errno
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from tastore._engine.commit import gone
+from tastore._engine.files import Mappings
 from tastore._engine.flush import flush
-from tastore._engine.reclaim import wipe_abandoned_values
-from tastore._engine.snapshot import FLUSH_BACKLOG, Snapshot
-from tastore._folders.folder import Folder, LocalFolder
-from tastore._format.log import HEAD, INTENT, LOG, MOVED, SEALED, flags_of
-from tastore._format.manifest import Manifest, read_manifest
-from tastore._model.errors import (
-    ArrayNotFoundError,
-    CorruptionError,
-    InvalidArgumentError,
-    damage,
-    storage_error,
-)
-from tastore._platform import system
-from tastore._platform.lock import is_lock_on, open_lock
-from tastore._platform.pools import DESCRIPTORS, Cache
-from tastore._platform.system import EXCLUSIVE, NO_WAIT, SHARED, UNLOCK, Descriptor
-from tastore._publish.recognition import ABSENT, find_manifest
+from tastore._engine.log import Log, Overtaken
+from tastore._engine.reclaim import wipe_abandoned_op
+from tastore._engine.sync import sync, sync_log
+from tastore._engine.transaction import Transaction
+from tastore._engine.view import View
+from tastore._folders.folder import ABSENT, Folder
+from tastore._folders.local import LocalFolder
+from tastore._folders.recognition import find_manifest, read_manifest
+from tastore._format.log import SEALED
+from tastore._format.manifest import MANIFEST, StoreManifest, encode_manifest
+from tastore._kernel import kernel
+from tastore._model.errors import ArrayNotFoundError, CorruptionError, damage, gone, storage_error
+from tastore._platform.lock import FolderLock
 
 T = TypeVar("T")
 
-_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+_TRIES_WITHOUT_LOCK = 2
 
 
 def open_store(folder: Folder) -> "Store":
@@ -43,86 +39,162 @@ def open_store(folder: Folder) -> "Store":
 
 
 class Store:
-    """Safe to share between threads, and to inherit through a fork."""
+    """An open array or records. It is safe to share between threads, and to inherit by a fork."""
 
-    def __init__(self, folder: Folder, manifest: Manifest) -> None:
-        if isinstance(folder, LocalFolder):
-            folder.durable = not manifest.temporary
-        self.folder = folder
-        self.manifest = manifest
-        self._locks: Cache[None, Descriptor] = Cache()
+    def __init__(self, folder: Folder, manifest: StoreManifest) -> None:
+        if isinstance(folder, LocalFolder) and manifest.temporary:
+            folder.durable = False
+        self.folder, self.manifest = folder, manifest
+        self._lock = FolderLock(folder.location)
+        self._mappings = Mappings()
         self._is_anchored = False
-        self._holder: int | None  # The thread that holds the lock, or waits for it.
-        self._reset_locks()
-        _stores.add(self)
-        self.snapshot = self._new_snapshot()
-        self.current()
+        self.last_view = self._caught_up(self._open_log())
 
-    def current(self) -> Snapshot:
-        """Return the snapshot, with all that has been committed so far."""
-        snapshot = self.snapshot
-        if snapshot.words[HEAD] == snapshot.seen:
-            return snapshot
-        with self._mutex:
+    # Reading
+
+    def current(self) -> View:
+        """Return the first column at the last commit. To read its elements, use `read`."""
+        view = self.last_view
+        point = view.log.kernel.follow()
+        if point is view.point:
+            return view
+        if point is None or point.notes_at != view.point.notes_at:
             try:
-                return self._catch_up()
-            except CorruptionError:
-                # Only a failure while no writer is at work is damage.
-                return self._locked(SHARED, self._catch_up, ())
+                view = self._caught_up(view.log)
             except OSError as error:
                 raise storage_error(error, self.folder.location) from None
+        else:
+            view = View(view.log, point, 0, view.header)
+        self.last_view = view
+        return view
 
-    def read(self, reading: Callable[[Snapshot], T]) -> T:
-        """Return what `reading` makes of one consistent state. It may be run twice.
-
-        The first try takes no lock, so that readers and writers do not hold each other up.
-        """
-        with self._mutex:
-            snapshot = self.current()
-            tip = snapshot.tip
-        if not snapshot.flags & SEALED or not isinstance(self.folder, LocalFolder):
+    def read(self, reading: Callable[[View], T]) -> T:
+        """Return what `reading` makes of one commit. It may be run again, and waits for no op."""
+        tries = 0
+        while True:
             try:
-                result = reading(snapshot)
-            except CorruptionError:
-                pass
+                if (tries := tries + 1) <= _TRIES_WITHOUT_LOCK:
+                    return self._try_reading(reading)
+                # It takes longer than writers take between flushes, so they have to wait for it.
+                return self._lock.run_between_writes(lambda: self._try_reading(reading))
+            except Overtaken:
+                self.last_view = self._caught_up(self._current_log())
             except OSError as error:
-                if self._undisturbed(snapshot, tip):
-                    raise storage_error(error, self.folder.location) from None
-            except Exception:
-                if self._undisturbed(snapshot, tip):
-                    raise
-            else:
-                if self._undisturbed(snapshot, tip):
-                    return result
-        return self.read_locked(reading)
-
-    def read_locked(self, reading: Callable[[Snapshot], T]) -> T:
-        """Run `reading` once, while writers wait."""
-
-        def attempt() -> T:
-            try:
-                return reading(self.current())
-            except CorruptionError:
-                if not self.snapshot.is_current():
-                    self._new_snapshot()  # Raises if the array is gone rather than damaged.
-                raise
-
-        return self._locked(SHARED, attempt, ())
+                raise self._error(error) from None
 
     def read_attrs(self) -> dict[str, Any]:
-        manifest = self.read(lambda snapshot: find_manifest(snapshot.folder))
+        manifest = self.read(lambda view: find_manifest(self.folder))
         if manifest.uuid != self.manifest.uuid:  # The folder was removed by hand, and made anew.
             raise gone(self.folder.location)
         return manifest.attrs
 
+    def _try_reading(self, reading: Callable[[View], T]) -> T:
+        view = self.current()
+        try:
+            return reading(view)
+        except CorruptionError:
+            view.check_is_to_blame()
+            raise
+
+    # Changing
+
     def change(self, op: Callable[..., T], *args: Any) -> T:
-        """Run ``op(snapshot, *args)``, which may commit, under the exclusive lock."""
-        return self._locked(EXCLUSIVE, self._change, (op, args))  # type: ignore[no-any-return]
+        """Run ``op(view, *args)``, which may commit, under the lock. It may be run again."""
+        try:
+            return self._lock.run_alone(self._change, op, args, True)
+        except OSError as error:
+            raise self._error(error) from None
+
+    def change_to_free(self, op: Callable[..., T], *args: Any) -> T:
+        """Like `change`, for an op that adds no value. It may use the reserve on a full disk."""
+        try:
+            return self._lock.run_alone(self._change, op, args, False)
+        except OSError as error:
+            raise self._error(error) from None
 
     def flush(self) -> None:
-        self.change(self._flush_if_needed)
+        self.change_to_free(lambda view: view.is_flushed or self._flush(view))
+        self._anchor()
+
+    def sync(self) -> None:
+        self.change_to_free(lambda view: sync(view) if view.log.can_mark_sync else self._flush(view))
+        self._anchor()
+
+    def edit_attrs(self, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        def save(view: View) -> None:
+            manifest = find_manifest(self.folder)
+            manifest = dataclasses.replace(manifest, attrs=edit(manifest.attrs))
+            # First, so that whatever happens next, a flush brings zarr.json up to date.
+            Transaction(view).commit(always=True)
+            sync_log(self.current())
+            folder = view.log.file.local_folder()
+            folder.put(MANIFEST, encode_manifest(manifest))
+            folder.sync_entries()
+
+        self.change(save)
+
+    def _change(self, op: Callable[..., T], args: tuple[Any, ...], adds: bool, again: bool = True) -> T:
+        view = self.current()
+        if not view.log.is_ready_for_op(view.point):
+            view = self._make_ready(adds)
+        try:
+            result = op(view, *args)
+        except BaseException as error:
+            if not self._undo(view, make_space=again and _is_disk_full(error)):
+                raise
+            return self._change(op, args, adds, again=False)
+        try:
+            if (view := self.current()).log.is_flush_due(view.point):
+                self._flush(view)
+        except OSError:
+            pass  # The op has taken effect. The next one tries this again first, and reports it.
+        return result
+
+    def _undo(self, before: View, make_space: bool) -> bool:
+        """Clean up after an op that raised. Tell whether space was made, to run it again in."""
+        # The op's own outcome is what its caller must learn, so no failure here is raised.
+        with suppress(OSError):
+            if before.log.intent and self.current().point.end == before.point.end:
+                view = self._settle()
+                if make_space and not before.is_flushed:
+                    self._flush(view)  # Cleared and replaced values give their space back.
+                    return True
+                view.log.keep_room(view.point)
+        return False
+
+    def _make_ready(self, adds: bool) -> View:
+        view = self._settle()
+        try:
+            view.log.keep_room(view.point)
+        except OSError as error:
+            if not _is_disk_full(error):
+                raise
+            if not view.is_flushed:
+                view = self._flush(view)
+            if adds:
+                view.log.keep_room(view.point)
+        return view
+
+    def _settle(self) -> View:
+        """Finish what an earlier writer left undone, and flush if that is due."""
+        view = self.current()
+        log = view.log
+        if log.intent and not log.flags & SEALED:
+            wipe_abandoned_op(view)
+        if log.flags or log.intent or log.from_other_boot or log.is_flush_due(view.point):
+            return self._flush(view)
+        return view
+
+    def _flush(self, view: View) -> View:
+        flush(view)
+        view = self.current()
+        with suppress(OSError):  # The reserve is for later, and what was flushed is safe.
+            view.log.keep_room(view.point)
+        return view
+
+    def _anchor(self) -> None:
+        """The store's maker may have died between renaming it in and syncing that."""
         if not self._is_anchored and isinstance(self.folder, LocalFolder):
-            # The array's maker may have died between renaming it in and syncing that.
             try:
                 self.folder.sync_entries("..")
             except PermissionError:
@@ -131,134 +203,41 @@ class Store:
                 raise storage_error(error, self.folder.location) from None
             self._is_anchored = True
 
-    def _flush_if_needed(self, snapshot: Snapshot) -> None:
-        if not snapshot.is_flushed():
-            flush(snapshot)
+    # Following the log from one generation to the next
 
-    def _change(self, op: Callable[..., T], args: tuple[Any, ...]) -> T:
-        snapshot = self.current()
-        if (
-            snapshot.flags
-            or snapshot.words[INTENT]
-            or snapshot.from_other_boot
-            or snapshot.backlog >= FLUSH_BACKLOG
-        ):
-            snapshot = self._settle()
+    def _caught_up(self, log: Log) -> View:
+        point: kernel.Point | None
+        while (point := log.catch_up()) is None:
+            log = self._open_log()
+        return View(log, point, 0, log.headers_at(point)[0])
+
+    def _current_log(self) -> Log:
+        log = self.last_view.log
+        return log if log.file.is_current() else self._open_log()
+
+    def _open_log(self) -> Log:
         try:
-            result = op(snapshot, *args)
-        except BaseException:
-            if snapshot.words[INTENT]:
-                self._try_to_settle()
-            raise
-        if snapshot.backlog >= FLUSH_BACKLOG or snapshot.words[HEAD] != snapshot.seen:
-            self._try_to_settle()
-        return result
-
-    def _settle(self) -> Snapshot:
-        """Finish what an earlier writer left undone, and flush if that is due."""
-        snapshot = self.current()
-        if snapshot.words[INTENT] and not snapshot.flags & SEALED:
-            wipe_abandoned_values(snapshot)
-        is_due = snapshot.backlog >= FLUSH_BACKLOG or snapshot.from_other_boot
-        if is_due or snapshot.flags or snapshot.words[INTENT]:
-            flush(snapshot)
-        return self.current()
-
-    def _try_to_settle(self) -> None:
-        # The op's own outcome is what its caller must learn. The next change tries again first,
-        # and reports the failure.
-        with suppress(OSError):
-            self._settle()
-
-    def _locked(self, mode: int, action: Callable[..., T], args: tuple[Any, ...]) -> T:
-        with self._mutex:
-            if self._holder or (mode == SHARED and not isinstance(self.folder, LocalFolder)):
-                return self._without_lock(mode, action, args)
-            try:
-                lock = self._locks.get(None)
-                if lock is None or lock.fd < 0:
-                    lock = self._open_lock()
-                try:
-                    self._holder = threading.get_ident()
-                    try:
-                        system.flock(lock.fd, mode | NO_WAIT)
-                    except BlockingIOError:
-                        if self._would_wait_for_itself():
-                            return self._without_lock(mode, action, args)
-                        system.flock(lock.fd, mode)
-                    return action(*args)
-                finally:
-                    self._holder = None
-                    system.flock(lock.fd, UNLOCK)
-            except OSError as error:
-                raise storage_error(error, self.folder.location) from None
-
-    def _would_wait_for_itself(self) -> bool:
-        """Tell whether this thread is inside an op on the array, through another handle."""
-        # A copy, made in one step: other threads may open stores meanwhile.
-        stores = (reference() for reference in list(_stores.data))  # type: ignore[attr-defined]
-        return any(
-            other not in (None, self)
-            and other._holder == self._holder
-            and other.folder.location == self.folder.location
-            for other in stores
-        )
-
-    def _without_lock(self, mode: int, action: Callable[..., T], args: tuple[Any, ...]) -> T:
-        if mode == EXCLUSIVE:
-            raise InvalidArgumentError(
-                f"Cannot change {self.folder.location} from inside another op on it, as in a "
-                "signal handler. Set a flag there, and act on it when the op has returned."
-            )
-        return action(*args)
-
-    def _open_lock(self) -> Descriptor:
-        try:
-            return DESCRIPTORS.keep(self._locks, None, open_lock(self.folder.location))
-        except ABSENT:
-            raise gone(self.folder.location) from None
-
-    def _undisturbed(self, snapshot: Snapshot, tip: tuple[int, int]) -> bool:
-        """Tell whether no flush has begun to overwrite, and no thread has moved the snapshot."""
-        head = snapshot.words[HEAD]
-        with self._mutex:
-            return snapshot.tip == tip and (
-                head == snapshot.seen or not flags_of(head) & (SEALED | MOVED)
-            )
-
-    def _catch_up(self) -> Snapshot:
-        while not self.snapshot.catch_up():
-            self.snapshot = self._new_snapshot()
-        return self.snapshot
-
-    def _new_snapshot(self) -> Snapshot:
-        try:
-            snapshot = Snapshot(self.folder.reopened(), self.manifest)
-            # A copy put in the array's place has its UUID, but not the folder that this locks.
-            lock = self._locks.get(None)
-            if lock is not None and lock.fd >= 0 and not is_lock_on(lock, self.folder.location):
+            log = Log(self.folder.reopened(), self.manifest, self._mappings)
+            # A copy put in the store's place has its UUID, but not the folder that this locks.
+            if not self._lock.is_on_its_folder():
                 raise gone(self.folder.location)
-            return snapshot
+            return log
         except ArrayNotFoundError:
             raise
         except CorruptionError as error:
             failure = error
         except ABSENT:
-            failure = damage(self.folder.location, LOG, "is missing")
+            failure = damage(self.folder.location, self.manifest.log_name, "is missing")
         with suppress(*ABSENT):
             if read_manifest(self.folder).uuid == self.manifest.uuid:
                 raise failure
         raise gone(self.folder.location)
 
-    def _reset_locks(self) -> None:
-        self._mutex = threading.RLock()
-        self._holder = None
+    def _error(self, error: OSError) -> OSError:
+        if isinstance(error, ABSENT) and error.filename == self.folder.location:
+            return gone(self.folder.location)
+        return storage_error(error, self.folder.location)
 
 
-def _reset_inherited_locks() -> None:
-    # The thread that held them does not exist in the child.
-    for store in _stores:
-        store._reset_locks()
-
-
-os.register_at_fork(after_in_child=_reset_inherited_locks)
+def _is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _DISK_FULL

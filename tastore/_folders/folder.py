@@ -1,16 +1,11 @@
 """The folder that holds an array's files."""
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
-import numpy as np
-
 from tastore._model.dtypes import Array
-from tastore._platform import system
-from tastore._platform.pools import DESCRIPTORS, MAPS, Cache, Pool
-from tastore._platform.system import Buffer, Descriptor
+
+ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 # A file's name, an offset in it, and the buffer to fill from there.
 Request = tuple[str, int, Array]
@@ -25,8 +20,6 @@ class Folder(Protocol):
     """What reading needs of a folder. A file that is not there is a FileNotFoundError."""
 
     location: str
-    piece_bytes: int  # How much a bulk read should ask for at once.
-    map_pool: Pool  # Bounds how many results of `map` are kept.
 
     def reopened(self) -> Self:
         """Return the same folder with nothing cached."""
@@ -35,6 +28,9 @@ class Folder(Protocol):
 
     def read(self, name: str) -> bytes: ...
 
+    def read_each(self, names: Sequence[str]) -> list[bytes | None]:
+        """Return several whole files, with None for each that is not there."""
+
     def facts(self, name: str) -> FileFacts: ...
 
     def map(self, name: str, growing: bool = False) -> tuple[Array, FileFacts]:
@@ -42,67 +38,3 @@ class Folder(Protocol):
 
     def read_many(self, requests: Sequence[Request]) -> None:
         """Fill each buffer, or raise EOFError if a file is too short."""
-
-
-class LocalFolder:
-    """A folder on a local filesystem: the only kind that can be written."""
-
-    piece_bytes = 4 * 2**20  # Small enough to be hashed while still in the processor's cache.
-    map_pool = MAPS
-
-    def __init__(self, location: str, writable: bool = False, durable: bool = True) -> None:
-        self.location = location
-        self.writable = writable
-        self.durable = durable
-        self.files: Cache[str, Descriptor] = Cache()
-
-    def reopened(self) -> Self:
-        return type(self)(self.location, self.writable, self.durable)
-
-    def child(self, name: str) -> Self:
-        return type(self)(self.path(name), self.writable, self.durable)
-
-    def path(self, name: str) -> str:
-        return os.path.normpath(f"{self.location}/{name}")
-
-    def open(self, name: str) -> Descriptor:
-        file = self.files.get(name)
-        if file is None:
-            file = Descriptor(self.path(name), os.O_RDWR if self.writable else os.O_RDONLY)
-            DESCRIPTORS.keep(self.files, name, file)
-        return file
-
-    def read(self, name: str) -> bytes:
-        return Path(self.path(name)).read_bytes()
-
-    def facts(self, name: str) -> FileFacts:
-        status = os.stat(self.path(name))
-        return FileFacts(status.st_size, status.st_ino)
-
-    def map(self, name: str, growing: bool = False) -> tuple[Array, FileFacts]:
-        writable = growing and self.writable
-        file = Descriptor(self.path(name), os.O_RDWR if writable else os.O_RDONLY)
-        status = os.fstat(file.fd)
-        length = max(8 * 2**20, 2 * status.st_size) if growing else status.st_size
-        data = system.map_file(file, length, writable) if length else np.empty(0, np.uint8)
-        return data, FileFacts(status.st_size, status.st_ino)
-
-    def read_many(self, requests: Sequence[Request]) -> None:
-        for name, offset, buffer in requests:
-            system.read_at(self.open(name), buffer, offset)
-
-    def put(self, name: str, data: Buffer, synced: bool = True) -> None:
-        """Make or replace a whole file, so that nobody sees a part of it."""
-        file = system.create_file(self.path(name + ".new"))
-        system.write_at(file, data, 0, len(data))
-        if synced and self.durable:
-            system.sync(file)
-        system.rename(file.path, self.path(name))
-
-    def sync(self, name: str) -> None:
-        if self.durable:
-            system.sync(self.open(name))
-
-    def sync_entries(self, subfolder: str = ".") -> None:
-        if self.durable:
-            system.sync(Descriptor(self.path(subfolder)))

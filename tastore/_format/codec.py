@@ -1,4 +1,4 @@
-"""Elements as the bytes of Zarr chunks, and back."""
+"""Compressed or text elements as the bytes of Zarr chunks, and back."""
 
 import struct
 
@@ -6,51 +6,53 @@ import numpy as np
 
 from tastore._format.manifest import Manifest
 from tastore._model.dtypes import Array, is_text
-from tastore._platform.system import Buffer
+from tastore._model.shapes import Shape
 
-COMPRESSIONS = (None, "zstd", "blosc")
 ZSTD_LEVEL = 3
 BLOSC_NAME, BLOSC_LEVEL = "lz4", 5
 
 VLEN_PREFIX = struct.Struct("<II")  # A vlen-bytes chunk of one item: the count, then its length.
+# What numcodecs and NumPy raise for bytes that pass their checksum, but are no such value.
+UNDECODABLE = (ValueError, RuntimeError, MemoryError, OverflowError, SystemError)
 
 
 class Codec:
+    """The encoding of a column whose values are not stored as they are."""
+
     def __init__(self, manifest: Manifest) -> None:
+        import numcodecs  # Slow to import, and most arrays never need it.
+
         self._dtype = manifest.dtype
         self._text = is_text(manifest.dtype)
         self._ragged = manifest.layout == "ragged"
         self._compression = manifest.compression
-        if self._text or self._compression:
-            import numcodecs  # Slow to import, and most arrays never need it.
+        self._vlen = numcodecs.VLenUTF8() if self._dtype.kind == "T" else numcodecs.VLenBytes()
+        self._compressor = (
+            numcodecs.Zstd(ZSTD_LEVEL)
+            if self._compression == "zstd"
+            else numcodecs.Blosc(BLOSC_NAME, BLOSC_LEVEL, numcodecs.Blosc.SHUFFLE)
+        )
 
-            self._vlen = numcodecs.VLenUTF8() if self._dtype.kind == "T" else numcodecs.VLenBytes()
-            self._compressor = (
-                numcodecs.Zstd(ZSTD_LEVEL)
-                if self._compression == "zstd"
-                else numcodecs.Blosc(BLOSC_NAME, BLOSC_LEVEL, numcodecs.Blosc.SHUFFLE)
-            )
-
-    def encode(self, value: Array) -> tuple[Buffer, int]:
-        """Return the bytes to store for a C-ordered value, and the size of its contents."""
+    def encode(self, value: Array) -> tuple[bytes, int]:
+        """Return the bytes to store for a value, and the size of its contents."""
         if value.size == 0:
             return b"", 0
         if self._text:
-            data = self._vlen.encode(value.astype(object).reshape(-1))
+            data = bytes(self._vlen.encode(value.astype(object).reshape(-1)))
             nbytes = len(data) - 4 * (value.size + 1)
         else:
-            data, nbytes = np.frombuffer(value, np.uint8), value.nbytes
+            # A copy: a compressor reads its input twice, and another thread may be changing it.
+            data, nbytes = value.tobytes(), value.nbytes
         if self._compression is None:
             return data, nbytes
         if self._ragged:
-            data = b"".join((VLEN_PREFIX.pack(1, len(data)), data))
-        if not self._text:
-            # Blosc shuffles by the item size of what it is given.
-            data = np.frombuffer(data, f"u{min(8, self._dtype.itemsize)}")
-        return self._compressor.encode(data), nbytes
+            data = VLEN_PREFIX.pack(1, len(data)) + data
+        # Blosc shuffles by the item size of what it is given.
+        items = np.frombuffer(data, "u1" if self._text else f"u{min(8, self._dtype.itemsize)}")
+        return bytes(self._compressor.encode(items)), nbytes
 
-    def decode(self, stored: Buffer, target: Array) -> None:
-        """Fill the C-ordered `target` from stored bytes that have passed their checksum."""
+    def decode_into(self, stored: bytes | Array, target: Array) -> None:
+        """Fill the C-ordered `target` from stored bytes. Raises one of UNDECODABLE."""
         if target.size == 0:
             return
         if self._compression is not None:
@@ -59,5 +61,16 @@ class Codec:
                 return
             stored = np.frombuffer(self._compressor.decode(stored), np.uint8)
             stored = stored[VLEN_PREFIX.size :] if self._ragged else stored
+        if self._text and int.from_bytes(bytes(stored[:4]), "little") != target.size:
+            raise ValueError("it has another number of strings")
         items = self._vlen.decode(stored) if self._text else np.frombuffer(stored, self._dtype)
         target[...] = items.reshape(target.shape)
+
+    def decode(self, stored: bytes, shape: Shape) -> Array | None:
+        """Return the value, or None if the bytes are no value of that shape."""
+        try:
+            value = np.empty(shape, self._dtype)
+            self.decode_into(stored, value)
+        except UNDECODABLE:
+            return None
+        return value

@@ -3,7 +3,10 @@
 import math
 
 from tastore._format.manifest import Manifest
-from tastore._model.dtypes import is_text
+import numpy as np
+
+from tastore._model.dtypes import Array, is_text
+from tastore._model.entries import Entries, shapes_of
 from tastore._model.shapes import PartialShape, Shape, is_full
 
 INDEX_FOLDER = "index"
@@ -26,7 +29,7 @@ def index_name(shard: int) -> str:
 
 
 class Geometry:
-    """The placement that follows from a manifest and the element shape.
+    """Where a column's elements lie, as follows from its manifest and the element shape.
 
     A stacked array has no elements until its shape is known, so nothing rests on the
     placeholder that stands in until then.
@@ -37,6 +40,8 @@ class Geometry:
         self.shape: Shape = ()  # Of one item of the Zarr array.
         if not self.ragged:
             self.shape = element_shape if is_full(element_shape) else (0,)
+        self.is_settled = self.ragged or is_full(element_shape)
+        self.itemsize = manifest.dtype.itemsize
         self.nbytes = math.prod(self.shape) * manifest.dtype.itemsize
         # Stored bytes are the array's own bytes.
         self.raw = manifest.compression is None and not is_text(manifest.dtype)
@@ -57,3 +62,20 @@ class Geometry:
 
     def shard_name(self, shard: int) -> str:
         return f"c.{shard}{self._suffix}"
+
+    def shard_indices(self, shard: int) -> Array:
+        return np.arange(shard * self.per_shard, (shard + 1) * self.per_shard)
+
+    def shapes(self, entries: Entries) -> list[Shape]:
+        return shapes_of(entries) if self.ragged else [self.shape] * len(entries)
+
+    def item_counts(self, entries: Entries) -> Array:
+        """Return how many numbers or strings each element has room for."""
+        if not self.ragged:
+            return np.full(len(entries), math.prod(self.shape))
+        in_use = np.arange(entries["shape"].shape[1]) < entries["ndim"][:, None]
+        return np.asarray(np.where(in_use, entries["shape"], 1).prod(axis=1, dtype=np.int64))
+
+    def bytes_in_memory(self, entries: Entries) -> Array:
+        """An entry's own count leaves out zero elements, and the overhead of text."""
+        return np.asarray(np.maximum(entries["nbytes"], self.item_counts(entries) * self.itemsize))

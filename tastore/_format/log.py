@@ -1,54 +1,32 @@
-"""The bytes of ``log``: what was committed since the last flush.
+"""The bytes of a log: what was committed since the last flush.
 
 Three words (magic, head, intent) are followed by a base record and then the ops' records. An op
 is committed once the head has been moved past its last record.
 """
 
-import functools
-import json
 import struct
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from tastore._model.dtypes import Array
-from tastore._model.rows import Header, runs
-from tastore._platform import system
+from tastore._model.entries import Entries, entry_dtype
 
-LOG = "log"
 MAGIC = b"tastore\n"
 HEAD, INTENT = 1, 2  # Positions, in words.
 FIRST_RECORD = 24
 
 # Flags in the head.
-SYNCING = 1  # A flush has begun to sync, and has not said that it succeeded.
+SYNCING = 1  # A sync has begun, and has not said that it succeeded.
 SEALED = 2  # All is synced and no more will be added; the index may be half updated.
 MOVED = 4  # The folder is being, or has been, deleted or replaced.
 
-# The length with logged values, the array's size, the number of rows, the length of the JSON,
-# whether the op goes on in the next record, and the bytes that it frees.
-RECORD = struct.Struct("<QIIIIQ")
+# The length with logged values, the size after the op, the number of entries, the length of the
+# notes, the flags, and the bytes that the op frees. Format 2 adds how many records were appended.
+RECORD_HEADERS = {1: struct.Struct("<QIIIIQ"), 2: struct.Struct("<QIIIIQQ")}
 CHECKSUM = struct.Struct("<Q")
-
-ShardRuns = list[tuple[int, int]]
-
-
-class Record(NamedTuple):
-    end: int
-    size: int
-    row_count: int
-    rows_at: int
-    notes: dict[str, Any] | None
-    continues: bool
-    freed: int
-    checksum: int
-
-
-@functools.cache
-def row_struct(width: int) -> struct.Struct:
-    return struct.Struct(f"<qIQqIII{width}I")
+_CONTINUES, _COLUMN_SHIFT = 1, 8
 
 
 def encode_head(end: int, flags: int = 0) -> int:
@@ -60,18 +38,16 @@ def flags_of(head: int) -> int:
     return head >> 16 & 15
 
 
-def head_with(head: int, flags: int) -> int:
-    return encode_head(head >> 20, flags_of(head) | flags)
+def end_of(head: int) -> int:
+    return head >> 20
 
 
-def decode_head(head: int) -> tuple[int, int] | None:
-    """Return the committed length and the flags, or None if the word fails its own check."""
-    end, flags = head >> 20, flags_of(head)
-    return (end, flags) if encode_head(end, flags) == head else None
+def is_intact_head(head: int) -> bool:
+    return head == encode_head(end_of(head), flags_of(head))
 
 
 def encode_intent(first: int, last: int) -> int:
-    """Name the elements whose values are being written, for whoever finds the op unfinished."""
+    """Name the elements that are being changed, for whoever finds the op unfinished."""
     return first << 32 | last + 1
 
 
@@ -79,57 +55,99 @@ def decode_intent(intent: int) -> range:
     return range(intent >> 32, intent & 0xFFFFFFFF)
 
 
-def encode_record(
-    chain: int,
-    size: int,
-    rows: bytes = b"",
-    row_count: int = 0,
-    notes: bytes = b"",
-    continues: bool = False,
-    freed: int = 0,
-    logged: int = 0,
-) -> tuple[bytes, int]:
-    """Return a record and its checksum; `logged` bytes of values are to follow it.
+class Record(NamedTuple):
+    """One record of a log, by where its parts lie and what its header says."""
 
-    Each checksum seeds the next, so the leftovers of an abandoned op never continue a log.
-    """
-    length = RECORD.size + len(notes) + len(rows) + CHECKSUM.size + logged
-    body = RECORD.pack(length, size, row_count, len(notes), continues, freed) + notes + rows
-    checksum = xxh3_64_intdigest(body, chain)
-    return body + CHECKSUM.pack(checksum), checksum
+    start: int
+    notes_at: int
+    entries_at: int
+    values_at: int
+    end: int
+    column: int
+    entry_count: int
+    continues: bool
+    size: int
+    appended: int
+    freed: int
+    checksum: int
 
 
-def decode_record(log: memoryview, start: int, limit: int, chain: int, width: int) -> Record | None:
-    """Return the record at `start`, or None unless a whole and intact one ends by `limit`."""
-    if start + RECORD.size > limit:
-        return None
-    length, size, row_count, notes_length, continues, freed = RECORD.unpack_from(log, start)
-    rows_at = start + RECORD.size + notes_length
-    checksum_at = rows_at + row_count * row_struct(width).size
-    if not checksum_at + CHECKSUM.size <= start + length <= limit:
-        return None
-    checksum = xxh3_64_intdigest(log[start:checksum_at], chain)
-    if checksum != CHECKSUM.unpack_from(log, checksum_at)[0]:
-        return None
-    notes = json.loads(bytes(log[start + RECORD.size : rows_at])) if notes_length else None
-    return Record(start + length, size, row_count, rows_at, notes, continues, freed, checksum)
+class RecordFormat:
+    """How the records of one log are laid out, given the width of each column's entries."""
 
+    def __init__(self, version: int, widths: Sequence[int]) -> None:
+        self.version = version
+        self.widths = tuple(widths)
+        self.header = RECORD_HEADERS[version]
+        self.entry_dtypes = [entry_dtype(width) for width in widths]
 
-def encode_notes(header: Header, **more: Any) -> bytes:
-    return json.dumps(header._asdict() | more).encode()
+    def encode(
+        self,
+        chain: int,
+        *,
+        size: int = 0,
+        appended: int = 0,
+        column: int = 0,
+        entries: Entries | None = None,
+        notes: bytes = b"",
+        continues: bool = False,
+        freed: int = 0,
+        logged: int = 0,
+    ) -> tuple[bytes, int]:
+        """Return a record and its checksum; `logged` bytes of values are to follow it.
 
+        Each checksum seeds the next, so the leftovers of an abandoned op never continue a log.
+        """
+        count, packed = (0, b"") if entries is None else (len(entries), entries.tobytes())
+        length = self.header.size + len(notes) + len(packed) + CHECKSUM.size + logged
+        flags = column << _COLUMN_SHIFT | continues
+        numbers = (length, size, count, len(notes), flags, freed, appended)[: 5 + self.version]
+        body = self.header.pack(*numbers) + notes + packed
+        checksum = xxh3_64_intdigest(body, chain)
+        return body + CHECKSUM.pack(checksum), checksum
 
-def decode_header(notes: dict[str, Any]) -> Header:
-    shape = notes["element_shape"]
-    return Header(
-        None if shape is None else tuple(shape), notes["split_count"], tuple(notes["sources"])
-    )
+    def frame(self, log: memoryview, start: int, limit: int) -> Record | None:
+        """Return the record at `start`, unchecked, or None unless it ends by `limit`."""
+        if (notes_at := start + self.header.size) > limit:
+            return None
+        length, size, count, notes, flags, freed, *more = self.header.unpack_from(log, start)
+        if (column := flags >> _COLUMN_SHIFT) >= len(self.widths):
+            return None
+        values_at = notes_at + notes + count * self.entry_dtypes[column].itemsize + CHECKSUM.size
+        if not values_at <= start + length <= limit:
+            return None
+        (checksum,) = CHECKSUM.unpack_from(log, values_at - CHECKSUM.size)
+        places = start, notes_at, notes_at + notes, values_at, start + length
+        continues = bool(flags & _CONTINUES)
+        return Record(*places, column, count, continues, size, sum(more), freed, checksum)
 
+    def decode(self, log: memoryview, start: int, limit: int, chain: int) -> Record | None:
+        """Like `frame`, but also None if the record fails its checksum."""
+        record = self.frame(log, start, limit)
+        if record is None:
+            return None
+        body = log[start : record.values_at - CHECKSUM.size]
+        return record if xxh3_64_intdigest(body, chain) == record.checksum else None
 
-def encode_log(seed: int, size: int, header: Header, shards: Sequence[int] | Array) -> bytes:
-    """Return an empty log. It lists the shards that have an index, so that a lost one is damage."""
-    numbers = np.unique(np.asarray(shards, np.int64))
-    listed = [(int(numbers[a]), int(numbers[b - 1]) + 1) for a, b in runs(numbers, numbers + 1)]
-    notes = encode_notes(header, shards=listed, boot=system.boot_id())
-    base, _ = encode_record(seed, size, notes=notes)
-    return MAGIC + struct.pack("<QQ", encode_head(FIRST_RECORD + len(base)), 0) + base
+    def ops(self, log: memoryview, start: int, limit: int, chain: int) -> Iterator[list[Record]]:
+        """Yield the records of each whole op, up to the first record that is not intact."""
+        op = []
+        while record := self.decode(log, start, limit, chain):
+            start, chain = record.end, record.checksum
+            op.append(record)
+            if not record.continues:
+                yield op
+                op = []
+
+    def entries(self, log: memoryview, record: Record) -> Entries:
+        dtype = self.entry_dtypes[record.column]
+        return np.frombuffer(log, dtype, record.entry_count, record.entries_at)
+
+    def entries_between(self, log: memoryview, column: int, start: int, stop: int) -> Entries:
+        """Return a column's entries in a stretch that has been replayed, superseded ones too."""
+        parts = []
+        while record := self.frame(log, start, stop):
+            start = record.end
+            if record.column == column:
+                parts.append(log[record.entries_at : record.values_at - CHECKSUM.size])
+        return np.frombuffer(b"".join(parts), self.entry_dtypes[column])

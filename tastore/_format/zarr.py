@@ -1,17 +1,20 @@
 """What stock Zarr readers use: ``zarr.json`` and the index at the start of each shard."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tastore._format.codec import BLOSC_LEVEL, BLOSC_NAME, ZSTD_LEVEL
 from tastore._format.geometry import Geometry
-from tastore._format.manifest import Manifest
+from tastore._format.manifest import Manifest, RecordsManifest, StoreManifest
 from tastore._model.dtypes import Array, DType, is_small_float, is_text
-from tastore._model.rows import DAMAGED, Header, Rows
+from tastore._model.entries import DAMAGED, Entries, Header
 
 ZARR_JSON = "zarr.json"
+# The attributes that describe a store. Release 1.0 trusts the first, so records cannot use it.
+ARRAY_KEY, RECORDS_KEY = "tastore", "tastore_records"
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _NO_CHUNK = 2**64 - 1
 
@@ -48,7 +51,7 @@ def _compressors(manifest: Manifest) -> list[dict[str, Any]]:
     return []
 
 
-def encode_zarr_json(manifest: Manifest, size: int, header: Header) -> bytes:
+def _array_node(manifest: Manifest, size: int, header: Header) -> dict[str, Any]:
     geometry = Geometry(manifest, header.element_shape)
     data_type, fill_value, serializer = _item_type(manifest.dtype, geometry.ragged)
     edges = [max(1, dim) for dim in geometry.shape]  # A chunk's edge cannot be 0.
@@ -59,9 +62,7 @@ def encode_zarr_json(manifest: Manifest, size: int, header: Header) -> bytes:
         # A half-written tail is harmless with the index at the start, and fatal at the end.
         "index_location": "start",
     }
-    # Enough to rescue the values if attrs.arrow or the log is lost.
-    own = manifest.to_fields() | {"attrs": {}, "created_attrs": {}, "flushed": header._asdict()}
-    document = {
+    return {
         "zarr_format": 3,
         "node_type": "array",
         "shape": [size, *geometry.shape],
@@ -73,25 +74,60 @@ def encode_zarr_json(manifest: Manifest, size: int, header: Header) -> bytes:
         },
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
         "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
-        "attributes": manifest.attrs | {"tastore": own},
     }
+
+
+def _field_nodes(manifest: RecordsManifest, size: int) -> dict[str, dict[str, Any]]:
+    def unused(name: str) -> str:  # xarray takes a field that is named like an axis for its labels.
+        return unused(name + "_") if name in manifest.fields else name
+
+    nodes = {}
+    for name, column in zip(manifest.fields, manifest.columns, strict=True):
+        node = _array_node(column, size, Header(column.element_shape))
+        axes = ["record", *(f"{name}_axis{axis}" for axis in range(1, len(node["shape"])))]
+        nodes[name] = node | {"attributes": {}, "dimension_names": list(map(unused, axes))}
+    return nodes
+
+
+def zarr_documents(
+    manifest: StoreManifest, size: int, headers: Sequence[Header], appended: int = 0
+) -> dict[str, dict[str, Any]]:
+    """Return each ``zarr.json`` by its path, the root's last."""
+    # Enough to rescue the values if attrs.arrow or the log is lost.
+    own = manifest.to_row() | {"attrs": {}, "created_attrs": {}}
+    if isinstance(manifest, Manifest):
+        attributes = manifest.attrs | {ARRAY_KEY: own | {"flushed": headers[0]._asdict()}}
+        return {ZARR_JSON: _array_node(manifest, size, headers[0]) | {"attributes": attributes}}
+    nodes = _field_nodes(manifest, size)
+    own["flushed"] = {"size": size, "appended": appended}
+    group = {
+        "zarr_format": 3,
+        "node_type": "group",
+        "attributes": manifest.attrs | {RECORDS_KEY: own},
+        # Without it, zarr lists the folder and warns of the files that are not Zarr's.
+        "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": nodes},
+    }
+    return {f"{name}/{ZARR_JSON}": node for name, node in nodes.items()} | {ZARR_JSON: group}
+
+
+def encode_document(document: dict[str, Any]) -> bytes:
     return json.dumps(document).encode()
 
 
-def holds_bytes(geometry: Geometry, rows: Rows) -> Array:
-    """Tell which rows' bytes must be kept. A damaged row's slot may hold a value."""
-    return np.asarray((rows["length"] > 0) | ((rows["state"] == DAMAGED) & geometry.slotted))
+def holds_bytes(geometry: Geometry, entries: Entries) -> Array:
+    """Tell which entries' bytes must be kept. A damaged entry's slot may hold a value."""
+    return np.asarray((entries["length"] > 0) | ((entries["state"] == DAMAGED) & geometry.slotted))
 
 
-def shard_index(geometry: Geometry, rows: Rows) -> Array:
-    """Return the (offset, length) of each inner chunk, given all the rows of a shard."""
-    entries = np.full((geometry.chunks_per_shard, 2), _NO_CHUNK, "<u8")
-    present = holds_bytes(geometry, rows).reshape(len(entries), -1).any(axis=1)
+def shard_index(geometry: Geometry, entries: Entries) -> Array:
+    """Return the (offset, length) of each inner chunk, given all the entries of a shard."""
+    chunks = np.full((geometry.chunks_per_shard, 2), _NO_CHUNK, "<u8")
+    present = holds_bytes(geometry, entries).reshape(len(chunks), -1).any(axis=1)
     if geometry.slotted:
         chunk_bytes = geometry.per_chunk * geometry.nbytes
-        entries[present, 0] = geometry.data_start + np.flatnonzero(present) * chunk_bytes
-        entries[present, 1] = chunk_bytes
+        chunks[present, 0] = geometry.data_start + np.flatnonzero(present) * chunk_bytes
+        chunks[present, 1] = chunk_bytes
     else:
-        entries[present, 0] = rows["offset"][present] - geometry.prefix_bytes
-        entries[present, 1] = rows["length"][present] + geometry.prefix_bytes
-    return entries
+        chunks[present, 0] = entries["offset"][present] - geometry.prefix_bytes
+        chunks[present, 1] = entries["length"][present] + geometry.prefix_bytes
+    return chunks

@@ -53,7 +53,7 @@ def as_dtype(spec: Any) -> DType:
     raise DTypeError(
         f"Cannot store dtype {spec!r}. Use bool, an int, float or complex type of up to 64 bits a "
         "part, bfloat16, a float8 type, datetime64 or timedelta64 with a unit, str or bytes. "
-        "For a structured dtype, keep one array per field."
+        "For a structured dtype, use tastore.records, with a field for each member."
     )
 
 

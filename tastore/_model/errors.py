@@ -1,5 +1,8 @@
 """Every error that tastore raises. Each also derives from the builtin a caller would catch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TensorArrayError(Exception):
     """The base of all tastore errors."""
@@ -77,6 +80,12 @@ class WaitTimeoutError(TensorArrayError, TimeoutError):
     """The element was not written in time."""
 
 
+class MissingKeyError(TensorArrayError, KeyError):
+    """No record has the key."""
+
+    __str__ = Exception.__str__  # KeyError's own would show the message in quotes.
+
+
 class MissingExtraError(TensorArrayError, ImportError):
     """An optional dependency is not installed."""
 
@@ -96,3 +105,19 @@ def damage(location: str, file: str, problem: str, index: int | None = None) -> 
         f"{subject} is damaged: the file {file!r} {problem}. Restore it from a backup, or rescue "
         "the rest with tastore.copy(path, new_path, skip_damaged=True)."
     )
+
+
+def gone(location: str) -> ArrayNotFoundError:
+    return ArrayNotFoundError(
+        f"The array that this handle opened at {location} has been deleted, moved or replaced. "
+        "Open it again."
+    )
+
+
+@contextmanager
+def naming_field(name: str) -> Iterator[None]:
+    """Say in a refusal which field of records it is about."""
+    try:
+        yield
+    except InvalidArgumentError as error:
+        raise type(error)(f"Field {name!r}: {error}") from None

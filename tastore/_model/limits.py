@@ -8,3 +8,4 @@ MAX_RANK = 31  # TensorStore reads 32 axes, and stacking adds one.
 # Every row of a ragged index has room for the largest rank, so that is small unless declared.
 MAX_UNDECLARED_RAGGED_RANK = 8
 MAX_ATTRS_BYTES = 16 * 2**20
+MAX_FIELDS = 1024  # A flush writes a file for each.

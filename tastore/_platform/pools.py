@@ -30,7 +30,10 @@ class Pool:
         self._entries: deque[tuple[weakref.ref[Cache[Any, Any]], Any]] = deque()
 
     def keep(self, cache: Cache[K, V], key: K, value: V) -> V:
+        is_known = key in cache
         cache[key] = value
+        if is_known:
+            return value
         self._entries.append((weakref.ref(cache), key))
         limit = self._limit()
         with suppress(IndexError):
@@ -41,13 +44,37 @@ class Pool:
         return value
 
 
-def _descriptor_limit() -> int:
+class Budget:
+    """Bounds the bytes that all live claims hold together. It takes no lock either."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._claims: weakref.WeakKeyDictionary[Claim, int] = weakref.WeakKeyDictionary()
+
+    def grant(self, claim: "Claim", nbytes: int) -> bool:
+        """Raise a claim to `nbytes`, if there is room."""
+        growth = nbytes - self._claims.get(claim, 0)
+        # A copy of the values, made in one step: another thread may claim meanwhile.
+        if growth > 0 and sum(list(self._claims.data.values())) + growth > self.limit:  # type: ignore[attr-defined]
+            return False
+        self._claims[claim] = nbytes
+        return True
+
+
+class Claim:
+    """A share of a `Budget`, which is given back when this object goes."""
+
+
+def descriptor_limit() -> int:
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 1024 if allowed == resource.RLIM_INFINITY else max(4, min(1024, allowed // 4))
+    return 8192 if allowed == resource.RLIM_INFINITY else max(4, min(8192, allowed // 4))
 
 
-DESCRIPTORS = Pool(_descriptor_limit)
+DESCRIPTORS = Pool(descriptor_limit)
 MAPS = Pool(lambda: 8192)
+# A mapped read saves a system call, but its pages count as resident memory.
+MAPPED_VALUES = Budget(256 * 2**20)
+MAPPED_INDEXES = Budget(64 * 2**20)
 
 _MAX_THREADS = 8  # Copying is bound by memory bandwidth well before the cores run out.
 _workers: list[ThreadPoolExecutor] = []
@@ -55,10 +82,10 @@ _workers: list[ThreadPoolExecutor] = []
 os.register_at_fork(after_in_child=_workers.clear)
 
 
-def run_all(task: Callable[[K], V], pieces: Sequence[K]) -> list[V]:
-    """Run `task` on each piece, on the machine's cores. No thread is still at it on return."""
-    threads = min(len(pieces), _MAX_THREADS, machine.core_count()) if len(pieces) > 1 else 1
-    if threads == 1:
+def run_all(task: Callable[[K], V], pieces: Sequence[K], threaded: bool) -> list[V]:
+    """Run `task` on each piece, on the machine's cores if `threaded`. No thread is still at it on return."""
+    threads = min(len(pieces), _MAX_THREADS, machine.core_count()) if threaded else 1
+    if threads <= 1:
         return [task(piece) for piece in pieces]
     # Pieces in hand at once lie far apart, or the threads would fault in the same huge pages.
     stride = -(-len(pieces) // threads)

@@ -10,6 +10,7 @@ import functools
 import mmap
 import os
 import shutil
+import stat
 import sys
 from pathlib import Path
 from typing import Any
@@ -26,10 +27,13 @@ flock = fcntl.flock
 SHARED, EXCLUSIVE, UNLOCK = fcntl.LOCK_SH, fcntl.LOCK_EX, fcntl.LOCK_UN
 NO_WAIT = fcntl.LOCK_NB
 
+UNKNOWN_BOOT = "unknown"
+
 _LINUX = sys.platform == "linux"
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
-_PUNCH_HOLE_KEEP_SIZE = 3
-_RENAME_EXCHANGE = 2
+_KEEP_SIZE, _PUNCH_HOLE = 1, 2
+_POPULATE_WRITE = 23
+_RENAME_EXCHANGE = _SYNC_RANGE_WRITE = 2
 _AT_FDCWD = -100
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -64,7 +68,17 @@ class Descriptor:
 
 
 def create_file(path: str) -> Descriptor:
-    return Descriptor(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC)
+    Path(path).unlink(missing_ok=True)  # A dead writer's leftover may belong to another user.
+    return Descriptor(path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
+
+
+def copy_access(file: Descriptor, model: os.stat_result) -> None:
+    """Give a new file or folder the mode of `model` and, where allowed, its group and owner."""
+    for owner, group in ((-1, model.st_gid), (model.st_uid, -1)):
+        with suppress(OSError):
+            os.fchown(file.fd, owner, group)
+    with suppress(OSError):  # Some filesystems have no modes.
+        os.fchmod(file.fd, stat.S_IMODE(model.st_mode))
 
 
 def write_at(file: Descriptor, data: Buffer, offset: int, length: int) -> None:
@@ -89,31 +103,67 @@ def file_size(file: Descriptor) -> int:
 
 
 def extend(file: Descriptor, size: int) -> None:
-    """Pad a file with zeros. Files never shrink, because a map past the end is a SIGBUS."""
+    """Pad a file with zeros, which take no room."""
     if file_size(file) < size:
         os.ftruncate(file.fd, size)
 
 
-def punch(file: Descriptor, offset: int, length: int) -> None:
-    """Give a range's disk space back, where the filesystem can; it then reads as zeros."""
+def truncate(file: Descriptor, size: int) -> None:
+    """Cut a file, and free what is reserved past it. Touching a map past its end is a SIGBUS."""
+    os.ftruncate(file.fd, size)
+
+
+def reserve(file: Descriptor, offset: int, length: int) -> None:
+    """Set disk space aside for a range, where the filesystem can. The file's size stays."""
+    _fallocate(file, _KEEP_SIZE, offset, length)
+
+
+def punch(file: Descriptor, offset: int, length: int) -> bool:
+    """Give a range's disk space back, so that it reads as zeros. Tell whether that is possible."""
+    return _fallocate(file, _KEEP_SIZE | _PUNCH_HOLE, offset, length)
+
+
+def _fallocate(file: Descriptor, mode: int, offset: int, length: int) -> bool:
+    while _LINUX:
+        try:
+            _checked(_libc.fallocate(file.fd, mode, ctypes.c_int64(offset), ctypes.c_int64(length)))
+            return True
+        except InterruptedError:
+            continue
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            break
+    return False
+
+
+def request(file: Descriptor) -> None:
+    """Ask the disk for a small file, without waiting for it."""
+    if sys.platform == "linux":
+        os.posix_fadvise(file.fd, 0, 0, os.POSIX_FADV_WILLNEED)
+
+
+def start_sync(file: Descriptor) -> None:
+    """Start writing a file out. Several that are started first and then synced share the wait."""
     if _LINUX:
-        extent = ctypes.c_int64(offset), ctypes.c_int64(length)
-        result = _libc.fallocate(file.fd, _PUNCH_HOLE_KEEP_SIZE, *extent)
-        if ctypes.get_errno() not in _UNSUPPORTED:
-            _checked(result)
+        _libc.sync_file_range(file.fd, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_RANGE_WRITE)
 
 
-def sync(file: Descriptor) -> None:
-    """Make a file, or a folder's entries, survive power loss."""
+def sync(file: Descriptor, whole: bool = True) -> None:
+    """Make a file, or a folder's entries, survive power loss; unless `whole`, not its times."""
     if sys.platform == "darwin":
         fcntl.fcntl(file.fd, fcntl.F_FULLFSYNC)
     else:
-        os.fsync(file.fd)
+        (os.fsync if whole else os.fdatasync)(file.fd)
 
 
-def store_word(words: memoryview, position: int, value: int) -> None:
+def store_word(mapped: Array, position: int, value: int) -> None:
     """Store 8 aligned bytes of a mapped file at once."""
-    words[position] = value
+    # Where a filesystem copies on write, the store needs room, and is a SIGBUS without it.
+    page = (mapped.ctypes.data + 8 * position) & -mmap.PAGESIZE
+    if _LINUX and _libc.madvise(page, 1, _POPULATE_WRITE) and ctypes.get_errno() == errno.EFAULT:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    mapped.data[8 * position : 8 * position + 8].cast("Q")[0] = value
 
 
 def rename(source: str, target: str) -> None:
@@ -151,7 +201,8 @@ class _Map:
 
     _extent: tuple[int, int] | None = None
 
-    def __init__(self, file: Descriptor, length: int, writable: bool) -> None:
+    def __init__(self, file: Descriptor, length: int, writable: bool, kept: object) -> None:
+        self._kept = kept
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         address = _checked(_libc.mmap(None, length, protection, mmap.MAP_SHARED, file.fd, 0))
         self._extent = address, length
@@ -175,9 +226,9 @@ class _MappedBytes(np.ndarray[Any, Any]):
     __str__ = __repr__
 
 
-def map_file(file: Descriptor, length: int, writable: bool = False) -> Array:
-    """Map `length` bytes, which may reach past the end. The map goes with its last view."""
-    return np.asarray(_Map(file, length, writable)).view(_MappedBytes)
+def map_file(file: Descriptor, length: int, writable: bool = False, kept: object = None) -> Array:
+    """Map `length` bytes, which may reach past the end. With its last view, the map and `kept` go."""
+    return np.asarray(_Map(file, length, writable, kept)).view(_MappedBytes)
 
 
 def drop_pages(array: Any) -> None:
@@ -197,7 +248,10 @@ def drop_pages(array: Any) -> None:
 def boot_id() -> str:
     """Name this run of the machine: within it, what was written can be read, synced or not."""
     if _LINUX:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        try:
+            return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        except OSError:  # A sandbox may hide it.
+            return UNKNOWN_BOOT
     name = ctypes.create_string_buffer(64)
     size = ctypes.c_size_t(len(name))
     _checked(_libc.sysctlbyname(b"kern.bootsessionuuid", name, ctypes.byref(size), None, 0))

@@ -5,22 +5,33 @@ from contextlib import suppress
 
 import numpy as np
 
-from tastore._folders.folder import Folder, LocalFolder
-from tastore._format.log import LOG, MAGIC
-from tastore._format.manifest import MANIFEST, Manifest, read_manifest
+from tastore._folders.folder import ABSENT, Folder
+from tastore._folders.local import LocalFolder
+from tastore._format.log import MAGIC, is_intact_head
+from tastore._format.manifest import (
+    ARRAY_LOG,
+    MANIFEST,
+    RECORDS_LOG,
+    StoreManifest,
+    decode_manifest,
+)
 from tastore._model.errors import ArrayNotFoundError, NotAnArrayError, damage
 
-ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+def read_manifest(folder: Folder) -> StoreManifest:
+    return decode_manifest(folder.read(MANIFEST), folder.location)
 
 
 def has_log(folder: Folder) -> bool:
     """Tell whether a folder holds a tastore log, whatever has become of its other files."""
-    start = np.empty(len(MAGIC), np.uint8)
-    try:
-        folder.reopened().read_many([(LOG, 0, start)])
-    except (EOFError, *ABSENT):
-        return False
-    return start.tobytes() == MAGIC
+    start = np.empty(2, "<u8")
+    for name in (ARRAY_LOG, RECORDS_LOG):
+        with suppress(EOFError, *ABSENT):
+            folder.reopened().read_many([(name, 0, start.view(np.uint8))])
+            # The magic alone is a line of text that any file might begin with.
+            if start[0].tobytes() == MAGIC and is_intact_head(int(start[1])):
+                return True
+    return False
 
 
 def occupant(location: str) -> tuple[int, int] | None:
@@ -32,7 +43,7 @@ def occupant(location: str) -> tuple[int, int] | None:
     return status.st_ino, status.st_ctime_ns  # A new folder may get a removed one's number.
 
 
-def find_manifest(folder: Folder) -> Manifest:
+def find_manifest(folder: Folder) -> StoreManifest:
     """Read the manifest, telling no array from a damaged one."""
     is_local = isinstance(folder, LocalFolder)
     while not is_local or (before := occupant(folder.location)):

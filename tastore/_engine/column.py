@@ -1,0 +1,213 @@
+"""One column under one log, and the one checked read. No value leaves here unchecked."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from tastore._engine.files import UNREADABLE, Indexes, Mappings, Readers, ShardMaps, Writers
+from tastore._engine.log_file import LogFile
+from tastore._folders.local import LocalFolder
+from tastore._format.codec import UNDECODABLE, Codec
+from tastore._format.geometry import PAGE, Geometry, index_name
+from tastore._format.index import IndexFormat
+from tastore._format.manifest import StoreManifest
+from tastore._format.notes import ListedShards
+from tastore._kernel import kernel
+from tastore._model.dtypes import Array, zero_of
+from tastore._model.entries import Entries, entry_dtype
+from tastore._model.errors import CorruptionError, damage
+from tastore._model.indices import BLOCK_BYTES, Block, spans
+from tastore._model.shapes import PartialShape
+from tastore._platform import machine
+from tastore._platform.pools import descriptor_limit, run_all
+
+# Below this, a value costs Python more than its codec, so threads only get in each other's way.
+_THREADED_VALUE_BYTES = 16 * 2**10
+_DOWNLOAD_BYTES = 64 * 2**20
+
+
+class Column:
+    """The elements of an array, or of one field of records: their files, and how to read them."""
+
+    def __init__(
+        self,
+        log: kernel.Log,
+        log_file: LogFile,
+        mappings: Mappings,
+        store: StoreManifest,
+        number: int,
+        element_shape: PartialShape,
+        listed: ListedShards,
+    ) -> None:
+        self.number, self.listed, self.listed_count = number, listed, len(listed)
+        self.manifest = manifest = store.columns[number]
+        self.geometry = geometry = Geometry(manifest, element_shape)
+        self.index_format = IndexFormat(manifest, geometry)
+        self.index_room = self.index_format.nbytes + 2 * PAGE
+        subfolder = store.column_folders[number]
+        self.folder = folder = log_file.folder.child(subfolder) if subfolder else log_file.folder
+        self.codec = None if geometry.raw else Codec(manifest)
+        self.indexes = Indexes(folder, mappings, self.index_format, geometry.per_shard, listed)
+        self.writers = Writers(log_file, number, subfolder, geometry, listed, self.index_room)
+        self._log, self._log_file, self._mappings = log, log_file, mappings
+        self._readers = maps = None
+        if isinstance(folder, LocalFolder):
+            self._readers = Readers(folder, geometry)
+            maps = ShardMaps(folder, self._readers, mappings, self.listed_count)
+        self.kernel = kernel.Column(
+            log=log,
+            number=number,
+            seed=manifest.seed,
+            dtype=manifest.dtype,
+            shape=None if geometry.ragged else geometry.shape,
+            raw=geometry.raw,
+            slotted=geometry.slotted,
+            per_shard=geometry.per_shard,
+            data_start=geometry.data_start,
+            prefix_bytes=geometry.prefix_bytes,
+            entry_dtype=entry_dtype(manifest.width),
+            field_starts=self.index_format.field_starts,
+            zero_bounds=np.array(manifest.zero_bounds, np.int64),
+            indexes=self.indexes,
+            readers=self._readers,
+            maps=maps,
+            writers=self.writers,
+            decode=self.codec and self.codec.decode,
+            threads=machine.core_count(),
+            open_files=descriptor_limit(),
+        )
+
+    def unlisted_shards(self) -> list[int]:
+        """Return the shards for which the next flush has to make an index file."""
+        return [shard for shard in self.kernel.logged_shards() if shard not in self.listed]
+
+    def fill(self, entries: Entries, out: Block, mapped: bool = False, padded: bool = False) -> None:
+        """Read values, or zeros for elements that have only a shape.
+
+        `out` is an array for each entry, or one C-ordered array that takes them end to end or, if
+        `padded`, each at the start of one item on its first axis. If `mapped`, pages may stay
+        resident, which makes the next read quicker.
+        """
+        if self.codec is None:
+            stride = out[0].nbytes if padded and len(out) else 0
+            if failed := self.fetch(entries, out, mapped, stride):
+                raise self.value_damage(entries[failed[0]])
+            return
+        if isinstance(out, np.ndarray):
+            counts, items = self.geometry.item_counts(entries), out.reshape(-1)
+            starts = np.arange(len(entries)) * out[:1].size if padded else counts.cumsum() - counts
+            out = [items[at : at + n] for at, n in zip(starts.tolist(), counts.tolist(), strict=True)]
+        for span, stored, failed in self._stored_spans(entries, mapped):
+            if failed:
+                raise self.value_damage(entries[span][failed[0]])
+            self._decode(self.codec, entries[span], stored, out[span])
+
+    def damaged(self, entries: Entries) -> list[int]:
+        """Return the indices of the elements whose stored bytes are lost or fail their checksums."""
+        entries = entries[entries["length"] > 0]
+        return [
+            index
+            for span, _, failed in self._stored_spans(entries, mapped=False)
+            for index in entries["index"][span][failed].tolist()
+        ]
+
+    def view(self, entry: Entries) -> Array | None:
+        """Return one element where it is mapped, checked, or None if it is not stored as it is."""
+        ((index, offset, length),) = entry[["index", "offset", "length"]].tolist()
+        if self.codec is not None or self._readers is None or not length:
+            return None
+        if self.damaged(entry):
+            raise self.value_damage(entry[0])
+        data = self._log.data
+        if offset > 0:  # Outside the budget: who asks for a view asks for its pages.
+            file = self._readers[index // self.geometry.per_shard]
+            window = file and self._mappings.window(file, None)
+            if not window or len(data := window[0]) < offset + length:
+                raise self.value_damage(entry[0])
+        return np.ndarray(self.geometry.shapes(entry)[0], self.manifest.dtype, data, abs(offset))
+
+    def fetch(
+        self, entries: Entries, out: Block, mapped: bool, stride: int = 0, checked: bool = True
+    ) -> list[int]:
+        """Get stored bytes, laid out as for `fill`. Return the positions of those that fail."""
+        lost = self._download(entries, out, stride) if self._readers is None else []
+        failed = self.kernel.copy(entries, out, stride, mapped, checked)
+        return sorted({*lost, *failed}) if lost else failed
+
+    def value_damage(self, entry: Entries) -> CorruptionError:
+        """Find out what is wrong with a value that could not be fetched."""
+        index, offset, length = (int(entry[name]) for name in ("index", "offset", "length"))
+        folder, name = self.folder, self.geometry.shard_name(index // self.geometry.per_shard)
+        if offset < 0:
+            folder, name = self._log_file.folder, self._log_file.name
+        try:
+            is_short = folder.facts(name).size < abs(offset) + length
+            problem = "is cut short" if is_short else "holds bytes that fail their checksum"
+        except FileNotFoundError:
+            problem = "is missing"
+        return damage(folder.location, name, problem, index)
+
+    def entry_damage(self, index: int) -> CorruptionError:
+        """Find out what is wrong with an entry of an index file."""
+        shard = index // self.geometry.per_shard
+        problem = "has an entry that fails its guard"
+        if self.indexes[shard] is UNREADABLE:
+            is_there = self.folder.read_each([index_name(shard)])[0] is not None
+            problem = "is cut short or garbled" if is_there else "is missing"
+        return damage(self.folder.location, index_name(shard), problem, index)
+
+    def _stored_spans(
+        self, entries: Entries, mapped: bool
+    ) -> Iterator[tuple[slice, Array, list[int]]]:
+        """Yield spans of entries, their stored bytes end to end, and the positions that fail."""
+        limit = _DOWNLOAD_BYTES if self._readers is None else BLOCK_BYTES
+        for span in spans(entries["length"], limit):
+            stored = np.empty(int(entries["length"][span].sum()), np.uint8)
+            yield span, stored, self.fetch(entries[span], stored, mapped)
+
+    def _decode(self, codec: Codec, entries: Entries, stored: Array, targets: list[Array]) -> None:
+        bounds = list(pairwise([0, *entries["length"].cumsum().tolist()]))
+
+        def decode(at: int) -> None:
+            start, stop = bounds[at]
+            try:
+                if start < stop:
+                    codec.decode_into(stored[start:stop], targets[at])
+                else:
+                    targets[at][...] = zero_of(self.manifest.dtype)
+            except UNDECODABLE:
+                raise self.value_damage(entries[at]) from None
+
+        is_large = entries["nbytes"].sum() >= _THREADED_VALUE_BYTES * max(64, len(entries))
+        run_all(decode, range(len(entries)), threaded=bool(is_large))
+
+    def _download(self, entries: Entries, out: Block, stride: int) -> list[int]:
+        """Bring the bytes in from a folder that the kernel cannot read. Return what is lost."""
+        sizes = entries["length"].astype(np.int64)
+        if self.codec is None:
+            sizes = np.where(sizes > 0, sizes, self.geometry.bytes_in_memory(entries))
+        starts = np.arange(len(entries)) * stride if stride else sizes.cumsum() - sizes
+        requests = {}
+        for at in np.flatnonzero((entries["length"] > 0) & (entries["offset"] > 0)).tolist():
+            index, offset, length = entries[["index", "offset", "length"]][at].tolist()
+            target, start = (out[at], 0) if isinstance(out, list) else (out, int(starts[at]))
+            name = self.geometry.shard_name(index // self.geometry.per_shard)
+            requests[at] = name, offset, np.frombuffer(target, np.uint8, length, start)
+        try:
+            self.folder.read_many(list(requests.values()))
+            return []
+        except (EOFError, FileNotFoundError):
+            pass
+        sizes_of: dict[str, int] = {}
+        for name in {name for name, _, _ in requests.values()}:
+            try:
+                sizes_of[name] = self.folder.facts(name).size
+            except FileNotFoundError:
+                sizes_of[name] = 0
+        lost = [at for at, (name, offset, target) in requests.items() if offset + len(target) > sizes_of[name]]
+        try:
+            self.folder.read_many([requests[at] for at in requests.keys() - lost])
+        except (EOFError, FileNotFoundError):
+            return list(requests)
+        return lost

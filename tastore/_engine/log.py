@@ -1,0 +1,226 @@
+"""The owner of a log: its head, its replay, and the columns under it."""
+
+from tastore._engine.column import Column
+from tastore._engine.files import Mappings
+from tastore._engine.log_file import LogFile
+from tastore._folders.folder import Folder
+from tastore._folders.local import LocalFolder
+from tastore._format.log import (
+    FIRST_RECORD,
+    HEAD,
+    INTENT,
+    MAGIC,
+    MOVED,
+    SEALED,
+    decode_intent,
+    encode_head,
+    end_of,
+    flags_of,
+    is_intact_head,
+)
+from tastore._format.manifest import StoreManifest
+from tastore._format.notes import MALFORMED, decode_base, decode_headers, notes_of, record_format, sync_word
+from tastore._kernel import kernel
+from tastore._model.entries import WRITTEN, Entries, Header
+from tastore._model.errors import CorruptionError, damage
+from tastore._model.shapes import PartialShape
+from tastore._platform import system
+
+# A flush is due at this backlog. Logged and freed bytes count as they are, and each entry as
+# _ENTRY_BACKLOG more, which bounds what opening has to replay.
+FLUSH_BACKLOG = 32 * 2**20
+_ENTRY_BACKLOG = 128
+
+# Room for a flush's small files, and at most this much for the entries of one `clear`.
+_FLUSH_ROOM, _CLEARING_ROOM = 16 * 2**10, 2 * 2**20
+_FLAG_BITS = 15 << 16
+
+
+class Overtaken(Exception):
+    """A flush has overwritten what a read may have relied on, so the read must start again."""
+
+
+class Log:
+    """One generation of a store: the flushed files, and the log that is laid over them."""
+
+    def __init__(self, folder: Folder, manifest: StoreManifest, mappings: Mappings) -> None:
+        self.manifest, self._mappings = manifest, mappings
+        self.file = file = LogFile(folder, manifest.log_name)
+        self.format = record_format(manifest)
+        has_magic = file.size >= FIRST_RECORD and file.data.data[: len(MAGIC)] == MAGIC
+        found = decode_base(manifest, file.data.data, file.size) if has_magic else None
+        if found is None:
+            raise self._damage("has no intact first record")
+        self.base, record = found
+        self._words = file.data.data[: record.end // 8 * 8].cast("Q")
+        self._sync_word = sync_word(record)
+        self._is_local = isinstance(folder, LocalFolder)
+        self.start = kernel.Point(record.end, record.checksum, record.size, record.appended, 0, 0, 0)
+        self.kernel = kernel.Log(
+            file.data, file.size, self._is_local, self.format.header.size, self.format.widths, self.start
+        )
+        # After a reboot, a power cut may have kept any part of what was not synced.
+        self.from_other_boot = self.base.boot != system.boot_id()
+        self._may_be_torn = self.from_other_boot or self.base.boot == system.UNKNOWN_BOOT
+        self._recovered_head: int | None = None
+        self._columns: dict[tuple[int, PartialShape], Column] = {}
+        self._noted = 0, self.base.headers
+        self.anchored_shards: set[tuple[int, int]] | None = None  # Those that `sync` has seen.
+
+    # Reading
+
+    def catch_up(self) -> kernel.Point | None:
+        """Return the last commit, or None if the store has another log by now."""
+        head, file = self._words[HEAD], self.file
+        if not is_intact_head(head):
+            raise self._damage("has a head that fails its check")
+        end, flags = end_of(head), flags_of(head)
+        is_leaving = flags & (SEALED | MOVED) and self._is_local
+        if (is_leaving or end > min(file.size, len(file.data))) and not file.is_current():
+            return None
+        self.kernel.widen(file.data, file.size)
+        if self._may_be_torn and not flags & SEALED:
+            if self._recovered_head is None:
+                self._recover(head)
+            if self.from_other_boot and self._words[HEAD] != self._recovered_head:
+                return None
+        if not self.from_other_boot or flags & SEALED:
+            if end > file.size:
+                raise self._damage("is cut short")
+            if (reached := self.kernel.replay(end).end) < end or end < self.start.end:
+                raise self._damage(f"has a broken record at byte {reached}")
+        self.kernel.follows = not self.from_other_boot
+        if not is_leaving:
+            self.kernel.known_head = head
+        return self.kernel.point
+
+    def check_not_overtaken(self, point: kernel.Point) -> None:
+        """Raise unless the flushed files still hold what they held at `point`, where that matters.
+
+        A flush overwrites only what its log names, which a read at the log's end takes from there.
+        """
+        head = self._words[HEAD]
+        is_flushing = flags_of(head) & (SEALED | MOVED) and self._is_local
+        if is_flushing and (end_of(head) != point.end or not self.file.is_current()):
+            raise Overtaken
+
+    def final_point(self) -> kernel.Point:
+        """Return the last commit of a sealed log, which may have been replaced since."""
+        end = end_of(self._words[HEAD])
+        self.kernel.widen(self.file.data, end)  # A sealed log was synced up to there.
+        return self.kernel.replay(end)
+
+    def headers_at(self, point: kernel.Point) -> list[Header]:
+        notes_at, headers = self._noted
+        if notes_at != point.notes_at:
+            headers = self._headers(point.notes_at, point.end)
+            self._noted = point.notes_at, headers
+        return list(headers)
+
+    def column(self, number: int, element_shape: PartialShape) -> Column:
+        column = self._columns.get((number, element_shape))
+        if column is None:
+            listed = self.base.shards[number]
+            column = Column(self.kernel, self.file, self._mappings, self.manifest, number, element_shape, listed)
+            column = self._columns.setdefault((number, element_shape), column)
+        return column
+
+    def entries_between(self, column: int, start: int, stop: int) -> Entries:
+        return self.format.entries_between(self.kernel.data.data, column, start, stop)
+
+    def _headers(self, start: int, limit: int) -> list[Header]:
+        log = self.kernel.data.data
+        try:
+            record = self.format.frame(log, start, limit) if start else None
+            return decode_headers(self.manifest, notes_of(log, record)) if record else list(self.base.headers)
+        except MALFORMED:
+            raise self._damage(f"has a broken record at byte {start}") from None
+
+    def _recover(self, head: int) -> None:
+        """Replay what was synced, and then the whole ops whose values reached the disk too."""
+        synced, limit = self.synced_end(), min(end_of(head), self.file.size)
+        point = self.kernel.replay(min(synced, limit))
+        if point.end < min(synced, end_of(head)):
+            raise self._damage(f"has a broken record at byte {point.end}, which had been synced")
+        log, end, headers = self.kernel.data.data, point.end, self.headers_at(point)
+        for op in self.format.ops(log, end, limit, point.checksum):
+            if op[-1].entries_at > op[-1].notes_at:
+                headers = self._headers(op[-1].start, limit)
+            for record in op:
+                entries = self.format.entries(log, record)
+                column = self.column(record.column, headers[record.column].element_shape)
+                if column.damaged(entries[entries["state"] == WRITTEN]):
+                    break
+            else:
+                end = op[-1].end
+                continue
+            break
+        self.from_other_boot |= self.kernel.replay(end).end < end_of(head)
+        self._recovered_head = head
+
+    def _damage(self, problem: str) -> CorruptionError:
+        return damage(self.file.folder.location, self.file.name, problem)
+
+    # Writing, under the lock
+
+    @property
+    def flags(self) -> int:
+        return flags_of(self._words[HEAD])
+
+    @property
+    def intent(self) -> range:
+        """The elements that an op which failed or died was changing."""
+        return decode_intent(self._words[INTENT])
+
+    def has_ops(self) -> bool:
+        """By the head and not the replay, which stays behind if a power cut spoilt the first op."""
+        return self._words[HEAD] != encode_head(self.start.end)
+
+    def is_flush_due(self, point: kernel.Point) -> bool:
+        return point.end + point.freed + point.entries * _ENTRY_BACKLOG >= FLUSH_BACKLOG + self.start.end
+
+    def is_ready_for_op(self, point: kernel.Point) -> bool:
+        """Tell whether there is nothing to finish, to flush or to reserve first."""
+        words = self._words
+        is_unsettled = words[HEAD] & _FLAG_BITS or words[INTENT] or self.from_other_boot
+        return not (is_unsettled or point.end >= self.file.roomy_until or self.is_flush_due(point))
+
+    def set_head(self, point: kernel.Point, flags: int) -> None:
+        system.store_word(self.file.data, HEAD, encode_head(point.end, flags))
+
+    def clear_intent(self) -> None:
+        system.store_word(self.file.data, INTENT, 0)
+
+    @property
+    def can_mark_sync(self) -> bool:
+        return self._sync_word is not None
+
+    def synced_end(self) -> int:
+        """Return how far the log is known to be on the disk: all of it, if the mark is damaged."""
+        if self._sync_word is None:
+            return self.start.end
+        mark = self._words[self._sync_word]
+        return max(self.start.end, end_of(mark if is_intact_head(mark) else self._words[HEAD]))
+
+    def mark_synced(self, point: kernel.Point) -> None:
+        assert self._sync_word is not None
+        system.store_word(self.file.data, self._sync_word, encode_head(point.end))
+
+    def keep_room(self, point: kernel.Point) -> None:
+        """Reserve what a flush needs, and what clearing the elements needs."""
+        needs: dict[object, int] = {}
+        clearing = 0
+        for number, header in enumerate(self.headers_at(point)):
+            column = self.column(number, header.element_shape)
+            unlisted = column.unlisted_shards()
+            needs |= {(number, shard): column.index_room for shard in unlisted}
+            if not column.manifest.is_gradient:  # One of those is dropped whole.
+                slots = (column.listed_count + len(unlisted)) * column.geometry.per_shard
+                clearing += min(point.size, slots) * self.format.entry_dtypes[number].itemsize
+        self.file.roomy_until = 0
+        flushing = _FLUSH_ROOM * len(self.format.widths)
+        self.file.keep_room(needs | {None: flushing + min(clearing, _CLEARING_ROOM)})
+
+    def release_room(self, point: kernel.Point) -> None:
+        # A reader that recovers from a power cut looks past the last whole op.
+        self.file.release_room(None if self.from_other_boot else point.end)

@@ -1,0 +1,68 @@
+"""The file of a log: its identity, the words at its start, and the room that is kept past its end."""
+
+from tastore._folders.folder import Folder
+from tastore._folders.local import LocalFolder
+from tastore._format.log import FIRST_RECORD, HEAD, MOVED, encode_head, end_of, flags_of, is_intact_head
+from tastore._model.errors import gone
+from tastore._platform import system
+from tastore._platform.pools import DESCRIPTORS, Cache
+from tastore._platform.system import Descriptor
+
+_ROOM_STEP = 32 * 2**10  # The log may grow by this much before more room is asked for.
+
+
+class LogFile:
+    """One generation of a store's log, mapped. A flush puts another file in its place."""
+
+    def __init__(self, folder: Folder, name: str) -> None:
+        self.folder, self.name = folder, name
+        self.data, (self.size, self._identity) = folder.map(name, growing=True)
+        self.roomy_until = 0  # While the log ends before this, the reserve is whole.
+        self._reserve: dict[object, int] = {}
+        self._descriptors: Cache[None, Descriptor] = Cache()
+
+    def is_current(self) -> bool:
+        """Tell whether this is still the store's log. If so, catch up with its size."""
+        try:
+            size, identity = self.folder.facts(self.name)
+            if identity == self._identity and size > len(self.data):
+                data, (size, identity) = self.folder.map(self.name, growing=True)
+                self.data = data if identity == self._identity else self.data
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        if identity == self._identity:
+            self.size = size
+        return identity == self._identity
+
+    def local_folder(self) -> LocalFolder:
+        """Return the folder, to change it. One removed by hand may since hold another array."""
+        if not isinstance(self.folder, LocalFolder) or not self.is_current():
+            raise gone(self.folder.location)
+        return self.folder
+
+    def descriptor(self) -> Descriptor:
+        return self._descriptors.get(None) or DESCRIPTORS.keep(
+            self._descriptors, None, self.local_folder().open(self.name, writing=True)
+        )
+
+    def keep_room(self, needs: dict[object, int]) -> None:
+        """Reserve these bytes too, past the end, for clearing and flushing on a full disk."""
+        if self.roomy_until and not needs.items() - self._reserve.items():
+            return
+        file, reserve = self.descriptor(), self._reserve | needs
+        size = system.file_size(file)
+        system.reserve(file, size, sum(reserve.values()) + _ROOM_STEP)
+        self._reserve, self.roomy_until = reserve, size + _ROOM_STEP
+
+    def release_room(self, end: int | None) -> None:
+        """Free the reserve, and what lies past `end`."""
+        self.roomy_until = 0
+        size = system.file_size(file := self.descriptor())
+        system.truncate(file, size if end is None else min(size, end))
+
+
+def mark_moved(folder: LocalFolder, name: str) -> None:
+    """Make every handle on a log check, at each use, that its folder is still there."""
+    data, facts = folder.map(name, growing=True)
+    if facts.size >= FIRST_RECORD and is_intact_head(head := int(data[:FIRST_RECORD].view("<u8")[HEAD])):
+        system.store_word(data, HEAD, encode_head(end_of(head), flags_of(head) | MOVED))

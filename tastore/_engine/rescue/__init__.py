@@ -1,1 +1,0 @@
-"""Reading what is left of an array that no longer opens."""

@@ -1,0 +1,77 @@
+"""The one write."""
+
+from tastore._engine.column import Column
+from tastore._engine.view import View
+from tastore._format.codec import Codec
+from tastore._format.notes import encode_notes
+from tastore._kernel import kernel
+from tastore._model.dtypes import Array
+from tastore._model.entries import CLEARED, Entries, Header, without_values
+from tastore._model.errors import InvalidArgumentError
+from tastore._model.indices import Block, elements_of
+from tastore._model.limits import MAX_ELEMENT_BYTES
+from tastore._platform.pools import run_all
+
+_THREADED_BYTES = 2**20
+
+
+class Transaction:
+    """One op, made inside `Store.change`. It streams to disk, and takes effect at `commit`.
+
+    It may change any of the store's columns, each element once. `header` is what an array's will be.
+    """
+
+    __slots__ = ("_commit", "_header", "_is_empty", "_view")
+
+    def __init__(self, view: View, header: Header | None = None) -> None:
+        self._view, self._header, self._is_empty = view, header or view.header, True
+        self._commit = kernel.Commit(view.log.kernel, view.log.file.descriptor())
+
+    def put(self, indices: Array | int, values: Block, number: int = 0) -> None:
+        """Give values to distinct elements, or one value to one. They have the column's dtype."""
+        column, is_one = self._column(number), isinstance(indices, int)
+        given: Array | tuple[Array, ...] = tuple(values) if isinstance(values, list) else values
+        encoded = None
+        if column.codec is not None:
+            elements = [values] if is_one else elements_of(values)
+            encoded = _encoded(column, column.codec, elements)  # type: ignore[arg-type]
+        self._commit.put(column.kernel, indices, given, encoded)
+        self._is_empty = False
+
+    def mark(self, entries: Entries, number: int = 0, freed: int = 0) -> None:
+        """Store entries that have no values."""
+        if len(entries):
+            self._commit.mark(self._column(number).kernel, entries, freed)
+            self._is_empty = False
+
+    def empty(self, entries: Entries, number: int = 0, state: int = CLEARED) -> None:
+        """Take the values of those elements away. They keep their shapes."""
+        self.mark(without_values(entries, state), number, int(entries["length"].sum()))
+
+    def commit(self, size: int = 0, appended: int | None = None, always: bool = False) -> None:
+        """Take effect, growing to `size`. If `always`, the next flush has work even if it is empty."""
+        view, header = self._view, self._header
+        notes = b"" if header is view.header or header == view.header else encode_notes(header)
+        if size > view.size or not self._is_empty or notes or always:
+            count = view.point.appended if appended is None else appended
+            self._commit.finish(max(size, view.size), count, notes)
+
+    def _column(self, number: int) -> Column:
+        view = self._view
+        if number != view.column.number:
+            return view.log.column(number, view.log.manifest.columns[number].element_shape)
+        if self._header is view.header:
+            return view.column
+        return view.log.column(number, self._header.element_shape)
+
+
+def _encoded(column: Column, codec: Codec, elements: list[Array]) -> tuple[tuple[bytes, int], ...]:
+    total = sum(element.nbytes for element in elements) if column.manifest.compression else 0
+    encoded = run_all(codec.encode, elements, total >= max(_THREADED_BYTES, 4096 * len(elements)))
+    for stored, nbytes in encoded if column.manifest.dtype.hasobject else ():
+        if max(len(stored), nbytes) > MAX_ELEMENT_BYTES:  # The size of text is known only now.
+            raise InvalidArgumentError(
+                f"Cannot store {nbytes} bytes of text as one element of {column.folder.location}: "
+                f"the limit is {MAX_ELEMENT_BYTES}. Split the value."
+            )
+    return tuple(encoded)

@@ -1,0 +1,178 @@
+"""One column at one commit: all that reading needs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from tastore._engine.log import Log, Overtaken
+from tastore._format.log import SEALED
+from tastore._kernel import kernel
+from tastore._model.dtypes import Array
+from tastore._model.entries import DAMAGED, Entries, Header
+from tastore._model.errors import CorruptionError, damage
+from tastore._model.indices import Block
+
+
+class View:
+    """One column as it was at one commit, whatever is committed later.
+
+    Use it inside `Store.read` or `Store.change`: if a flush overtakes it, its methods raise
+    `Overtaken`, and `read` starts again with a new one.
+    """
+
+    __slots__ = ("column", "geometry", "header", "log", "point", "size")
+
+    def __init__(self, log: Log, point: kernel.Point, number: int, header: Header) -> None:
+        self.log, self.point, self.header, self.size = log, point, header, point.size
+        self.column = column = log.column(number, header.element_shape)
+        self.geometry = column.geometry
+
+    def of(self, number: int) -> "View":
+        """Return another column at the same commit."""
+        if number == self.column.number:
+            return self
+        return View(self.log, self.point, number, self.log.headers_at(self.point)[number])
+
+    def columns(self) -> list["View"]:
+        return [self.of(number) for number in range(len(self.log.format.widths))]
+
+    @property
+    def appended(self) -> int:
+        """How many records a ring has ever been given."""
+        return self.point.appended
+
+    @property
+    def is_flushed(self) -> bool:
+        return self.point.end == self.log.start.end
+
+    @property
+    def flushed_header(self) -> Header:
+        return self.log.base.headers[self.column.number]
+
+    # Entries
+
+    def look_up(self, indices: Array) -> tuple[Entries, int]:
+        """Return the entries of int64 `indices`, and a bit for each state among them or OUTSIDE."""
+        found = self.column.kernel.entries(self.point, indices)
+        self.log.check_not_overtaken(self.point)
+        return found
+
+    def entries(self, indices: Array, lenient: bool = False) -> Entries:
+        """If `lenient`, damage is a state and not an error."""
+        entries, states = self.look_up(indices)
+        if states & 1 << DAMAGED and not lenient:
+            raise self.entry_damage(int(indices[(entries["state"] == DAMAGED).argmax()]))
+        return entries
+
+    def state(self, index: int) -> int:
+        """Return one element's state, which may be DAMAGED."""
+        state = self.column.kernel.state(self.point, index)
+        self.log.check_not_overtaken(self.point)
+        return state
+
+    def is_logged(self, entries: Entries) -> Array:
+        """Tell which of these elements have been changed since the last flush."""
+        return self.column.kernel.in_log(self.point, entries["index"].copy())
+
+    def entry_damage(self, index: int) -> CorruptionError:
+        if self.column.kernel.in_log(self.point, np.array([index]))[0]:
+            file = self.log.file
+            return damage(file.folder.location, file.name, "has no usable entry for it", index)
+        return self.column.entry_damage(index)
+
+    def logged_shards(self) -> list[int]:
+        last = (self.size - 1) // self.geometry.per_shard
+        return sorted(shard for shard in self.column.kernel.logged_shards() if shard <= last)
+
+    def shards(self) -> list[int]:
+        """Return the shards that have any entry, flushed or logged."""
+        last = (self.size - 1) // self.geometry.per_shard
+        return sorted({*(shard for shard in self.column.listed if shard <= last), *self.logged_shards()})
+
+    def occupied_shards(self) -> list[int]:
+        """Return the shards in which any element is not unwritten."""
+        shards, per_shard = set(self.shards()), self.geometry.per_shard
+        for first, stop in self.column.manifest.zero_runs:
+            shards.update(range(first // per_shard, (stop - 1) // per_shard + 1))
+        return sorted(shards)
+
+    def shard_entries(self, shard: int, lenient: bool = False) -> Entries:
+        indices = self.geometry.shard_indices(shard)
+        return self.entries(indices[: max(0, self.size - int(indices[0]))], lenient)
+
+    def scan(self, lenient: bool = False) -> Iterator[Entries]:
+        """Yield, in order, the entries of each shard that has any. The rest were never written."""
+        shards, per_shard = self.shards(), self.geometry.per_shard
+        for position, shard in enumerate(shards):
+            if position % 32 == 0:
+                self.column.indexes.prepare(np.array(shards[position : position + 32]) * per_shard)
+            yield self.shard_entries(shard, lenient)
+
+    def changes_since(self, other: "View") -> tuple[Array, range] | None:
+        """Return sorted indices and a range, outside which no entry differs from `other`'s.
+
+        None if that is not known, as when many flushes lie between the two.
+        """
+        log, number = self.log, self.column.number
+        if other.log.start.checksum == log.start.checksum:
+            start, stop = sorted((other.point.end, self.point.end))
+            later = log if stop == self.point.end else other.log
+            return np.unique(later.entries_between(number, start, stop)["index"]), range(0)
+        last = other.log.final_point() if other.log.flags & SEALED else None
+        checksums = [checksum for checksum, _ in log.base.history]
+        if last is None or last.checksum not in checksums:
+            return None
+        missed = log.base.history[checksums.index(last.checksum) + 1 :]
+        lowest = min((lowest for _, lowest in missed), default=log.base.size)
+        before = other.log.entries_between(number, other.point.end, last.end)
+        after = log.entries_between(number, log.start.end, self.point.end)
+        return np.union1d(before["index"], after["index"]), range(lowest, log.base.size)
+
+    # Values
+
+    def read(self, index: int, mapped: bool = True) -> Array | None:
+        """Return one element quickly. None means: ask `entries` and `fill`, which say why not."""
+        value = self.column.kernel.read(index, self.point, mapped)
+        self.log.check_not_overtaken(self.point)
+        return value
+
+    def fill(self, entries: Entries, out: Block, mapped: bool = False, padded: bool = False) -> None:
+        """See `Column.fill`. A value that passes its checksum is right, whatever flushes do."""
+        self.column.fill(entries, out, mapped, padded)
+
+    def values(self, entries: Entries, mapped: bool = False) -> list[Array]:
+        """Return each element as an array of its own."""
+        dtype = self.column.manifest.dtype
+        values = [np.empty(shape, dtype) for shape in self.geometry.shapes(entries)]
+        self.fill(entries, values, mapped)
+        return values
+
+    def fill_parts(self, entries: Entries, skips: Array, lengths: Array, out: Array) -> None:
+        """Lay stretches of raw elements end to end. The caller has checked those elements."""
+        parts = entries.copy()
+        parts["offset"] += np.sign(parts["offset"]) * skips
+        parts["length"] = parts["nbytes"] = lengths
+        failed = self.column.fetch(parts, out, mapped=False, checked=False)
+        self.log.check_not_overtaken(self.point)
+        if failed:
+            raise self.column.value_damage(entries[failed[0]])
+
+    def mapped_value(self, entry: Entries) -> Array:
+        """Return one element read-only, and without a copy if it is stored as it is."""
+        value = self.column.view(entry)
+        value = self.values(entry)[0] if value is None else value
+        value.flags.writeable = False
+        return value
+
+    def damaged(self, entries: Entries) -> list[int]:
+        """Return, sorted, the indices of those elements whose entries or values are damaged."""
+        failed = entries["index"][entries["state"] == DAMAGED].tolist() + self.column.damaged(entries)
+        if failed:
+            self.check_is_to_blame()
+        return sorted(failed)
+
+    def check_is_to_blame(self) -> None:
+        """After a failed check: raise `Overtaken`, unless the files really are damaged."""
+        self.log.check_not_overtaken(self.point)
+        if not self.log.file.is_current():
+            raise Overtaken

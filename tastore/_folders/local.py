@@ -1,0 +1,107 @@
+"""A folder on a local filesystem."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from tastore._folders.folder import FileFacts, Request
+from tastore._format.zarr import ZARR_JSON
+from tastore._model.dtypes import Array
+from tastore._platform import system
+from tastore._platform.system import Buffer, Descriptor
+
+
+class LocalFolder:
+    """A folder on a local filesystem: the only kind that can be written.
+
+    Unless `durable`, nothing in it is ever synced.
+    """
+
+    def __init__(self, location: str, writable: bool = False, durable: bool = True) -> None:
+        self.location = location
+        self.writable = writable
+        self.durable = durable
+
+    def reopened(self) -> Self:
+        return self
+
+    def child(self, name: str) -> Self:
+        return type(self)(self.path(name), self.writable, self.durable)
+
+    def path(self, name: str) -> str:
+        return os.path.normpath(f"{self.location}/{name}")
+
+    def open(self, name: str, writing: bool = False) -> Descriptor:
+        return Descriptor(self.path(name), os.O_RDWR if writing else os.O_RDONLY)
+
+    def read(self, name: str) -> bytes:
+        return Path(self.path(name)).read_bytes()
+
+    def read_each(self, names: Sequence[str]) -> list[bytes | None]:
+        files: list[bytes | None] = [None] * len(names)
+        for position, name in enumerate(names):
+            with suppress(FileNotFoundError):
+                files[position] = self.read(name)
+        return files
+
+    def facts(self, name: str) -> FileFacts:
+        status = os.stat(f"{self.location}/{name}")
+        return FileFacts(status.st_size, status.st_ino)
+
+    def map(self, name: str, growing: bool = False) -> tuple[Array, FileFacts]:
+        writable = growing and self.writable
+        file = self.open(name, writable)
+        status = os.fstat(file.fd)
+        length = max(8 * 2**20, 4 * status.st_size) if growing else status.st_size
+        data = system.map_file(file, length, writable) if length else np.empty(0, np.uint8)
+        return data, FileFacts(status.st_size, status.st_ino)
+
+    def read_many(self, requests: Sequence[Request]) -> None:
+        for name, offset, buffer in requests:
+            system.read_at(self.open(name), buffer, offset)
+
+    def free_bytes(self) -> int:
+        status = os.statvfs(self.location)
+        return status.f_bavail * status.f_frsize
+
+    def put(self, name: str, data: Buffer, synced: bool = True) -> None:
+        """Make or replace a whole file, so that nobody sees a part of it.
+
+        Whoever may use the file that it replaces, or else the array's others, may use it too.
+        """
+        file = system.create_file(self.path(name + ".new"))
+        try:
+            for model in (name, ZARR_JSON):
+                with suppress(FileNotFoundError):
+                    system.copy_access(file, os.stat(self.path(model)))
+                    break
+            system.write_at(file, data, 0, len(data))
+            if synced and self.durable:
+                system.sync(file)
+            system.rename(file.path, self.path(name))
+        except OSError:
+            with suppress(OSError):  # On a full disk, its room is needed.
+                system.remove_file(file.path)
+            raise
+
+    def make_subfolder(self, name: str) -> None:
+        """Make a folder, if it is not there, that is as open to others as this one."""
+        if not os.path.isdir(self.path(name)):
+            system.make_folder(self.path(name))
+            system.copy_access(self.open(name), os.stat(self.location))
+
+    def sync_files(self, files: Sequence[Descriptor]) -> None:
+        """Make the contents of those files survive power loss."""
+        if self.durable:
+            for file in files if len(files) > 1 else ():
+                system.start_sync(file)
+            for file in files:
+                system.sync(file, False)
+
+    def sync_entries(self, subfolder: str = ".") -> None:
+        if self.durable:
+            system.sync(self.open(subfolder))

@@ -1,0 +1,130 @@
+"""The JSON in a log's records, and the base record, which says where the last flush left off."""
+
+import json
+import struct
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from tastore._format.log import FIRST_RECORD, MAGIC, Record, RecordFormat, encode_head
+from tastore._format.manifest import Manifest, StoreManifest
+from tastore._model.casting import check_element_bytes
+from tastore._model.entries import Header
+from tastore._model.indices import runs
+from tastore._model.limits import MAX_SIZE
+from tastore._model.shapes import as_partial_shape, compatible, is_full
+
+# What notes raise if they pass their checksum, but say something that tastore never writes.
+MALFORMED = (ValueError, TypeError, LookupError, RecursionError)
+
+
+class ListedShards:
+    """The shards that have an index file, as ``[first, stop)`` runs. A lost one is damage."""
+
+    def __init__(self, shard_runs: Iterable[tuple[int, int]] = ()) -> None:
+        self.runs = sorted(shard_runs)
+
+    @classmethod
+    def of(cls, shards: Iterable[int]) -> Self:
+        numbers = np.array(sorted(shards), np.int64)
+        return cls((int(numbers[a]), int(numbers[b - 1]) + 1) for a, b in runs(numbers, numbers + 1))
+
+    def __contains__(self, shard: int) -> bool:
+        position = bisect_right(self.runs, (shard, MAX_SIZE))
+        return position > 0 and shard < self.runs[position - 1][1]
+
+    def __iter__(self) -> Iterator[int]:
+        return (shard for first, stop in self.runs for shard in range(first, stop))
+
+    def __len__(self) -> int:
+        return sum(max(0, stop - first) for first, stop in self.runs)
+
+
+class Base(NamedTuple):
+    """A store as of a flush."""
+
+    size: int
+    headers: Sequence[Header]  # One for each column, as are the shards.
+    shards: Sequence[ListedShards]
+    appended: int = 0
+    boot: str = ""
+    # Of the last few logs, oldest first: the last checksum, and an index below which it changed
+    # nothing. With them, a handle that has missed some flushes need not read the whole index anew.
+    history: Sequence[tuple[int, int]] = ()
+
+
+def record_format(manifest: StoreManifest) -> RecordFormat:
+    return RecordFormat(manifest.version, [column.width for column in manifest.columns])
+
+
+def first_headers(manifest: StoreManifest) -> list[Header]:
+    return [Header(column.element_shape) for column in manifest.columns]
+
+
+def encode_notes(header: Header) -> bytes:
+    return json.dumps(header._asdict()).encode()
+
+
+def notes_of(log: memoryview, record: Record) -> Any:
+    return json.loads(bytes(log[record.notes_at : record.entries_at]))
+
+
+def decode_headers(manifest: StoreManifest, notes: Any) -> list[Header]:
+    """Raises one of MALFORMED. No op changes the header of a field of records."""
+    if not isinstance(manifest, Manifest):
+        return first_headers(manifest)
+    shape, count = as_partial_shape(notes["element_shape"]), notes["split_count"]
+    if is_full(shape):
+        check_element_bytes(shape, manifest.dtype, "")
+    if not compatible(shape, manifest.element_shape):
+        raise ValueError(shape)
+    count = None if count is None else _number(count, MAX_SIZE)
+    return [Header(shape, count, tuple(str.__str__(source) for source in notes["sources"]))]
+
+
+def encode_log(manifest: StoreManifest, base: Base) -> bytes:
+    """Return a log without ops. Its base record ends with the word that `sync` moves on."""
+    shards = [listed.runs for listed in base.shards]
+    notes: dict[str, Any] = {"shards": shards, "boot": base.boot, "history": base.history}
+    if isinstance(manifest, Manifest):
+        notes = base.headers[0]._asdict() | notes | {"shards": shards[0]}
+    text = json.dumps(notes).encode()
+    text += b" " * (-len(text) % 8)
+    record, _ = record_format(manifest).encode(
+        manifest.seed, size=base.size, appended=base.appended, notes=text, logged=8
+    )
+    head = struct.pack("<Q", encode_head(FIRST_RECORD + len(record) + 8))
+    return MAGIC + head + bytes(8) + record + head
+
+
+def decode_base(manifest: StoreManifest, log: memoryview, limit: int) -> tuple[Base, Record] | None:
+    """Return what a log starts from and the record that says so, or None if that is damaged."""
+    record = record_format(manifest).decode(log, FIRST_RECORD, limit, manifest.seed)
+    if record is None:
+        return None
+    try:
+        notes, size = notes_of(log, record), _number(record.size, MAX_SIZE)
+        listed = [notes["shards"]] if isinstance(manifest, Manifest) else notes["shards"]
+        shards = [
+            ListedShards((_number(first, size), _number(stop, size)) for first, stop in column_runs)
+            for column_runs, _ in zip(listed, manifest.columns, strict=True)
+        ]
+        history = [(last, _number(low, MAX_SIZE)) for last, low in notes.get("history", ())]
+        headers = decode_headers(manifest, notes)
+        return Base(size, headers, shards, record.appended, notes["boot"], history), record
+    except MALFORMED:
+        return None
+
+
+def sync_word(base_record: Record) -> int | None:
+    """Return the position, in words, of the mark of the last sync. Release 1.0 wrote none."""
+    has_room = base_record.end - base_record.values_at == 8 and base_record.end % 8 == 0
+    return base_record.values_at // 8 if has_room else None
+
+
+def _number(value: Any, most: int) -> int:
+    if type(value) is not int or not 0 <= value <= most:
+        raise ValueError(value)
+    return value

@@ -1,0 +1,350 @@
+/* The one write. The caller holds the array's lock.
+ *
+ * Nothing that a committed entry points to is overwritten: a value goes to a slot that holds none,
+ * to the end of its shard, or into the log. So an op that dies has changed nothing.
+ */
+#include "kernel.h"
+
+enum { VALUE_ALIGNMENT = 64 };
+
+/* Bytes on their way to a file. A value is hashed here and not in its owner's memory, so the
+ * checksum is that of what is written, whatever other threads do to the value. */
+typedef struct {
+    PyObject *file;
+    int64_t offset, used;
+    char *bytes;
+} Outbox;
+
+static char *spare_bytes;
+
+static bool send(Outbox *box) {
+    bool ok = !box->used || write_at(box->file, box->bytes, box->used, box->offset);
+    box->offset += box->used;
+    box->used = 0;
+    return ok;
+}
+
+static bool seek(Outbox *box, PyObject *file, int64_t offset) {
+    if (box->file == file && box->offset + box->used == offset) return true;
+    if (!send(box)) return false;
+    Py_XSETREF(box->file, Py_NewRef(file));
+    box->offset = offset;
+    return true;
+}
+
+static bool add(Outbox *box, const char *data, int64_t length, uint64_t *checksum) {
+    if (length <= CHUNK_BYTES) {
+        if (box->used + length > CHUNK_BYTES && !send(box)) return false;
+        memcpy(box->bytes + box->used, data, (size_t)length);
+        if (checksum) *checksum = hasher->whole(box->bytes + box->used, (size_t)length, 0);
+        box->used += length;
+        return true;
+    }
+    HashState state;
+    hasher->start(&state);
+    for (int64_t done = 0, step; done < length; done += step) {
+        if (box->used == CHUNK_BYTES && !send(box)) return false;
+        step = LEAST(length - done, CHUNK_BYTES - box->used);
+        memcpy(box->bytes + box->used, data + done, (size_t)step);
+        hasher->add(&state, box->bytes + box->used, (size_t)step);
+        box->used += step;
+    }
+    *checksum = hasher->finish(&state);
+    return true;
+}
+
+/* Records wait in `pending`. The last one stays open until it is known whether the op goes on. */
+typedef struct {
+    PyObject_HEAD
+    Log *log;
+    PyObject *file;
+    int64_t start; /* Where `pending` goes in the log. */
+    uint64_t checksum;
+    char *pending;
+    int64_t used, room, open_at; /* open_at is -1 if no record is open. */
+    RecordHeader open;
+    int64_t logged_bytes; /* Of the values that follow the open record. */
+    int64_t lowest, highest;
+} Commit;
+
+static bool write_pending(Commit *commit) {
+    if (!write_at(commit->file, commit->pending, commit->used, commit->start)) return false;
+    commit->start += commit->used + commit->logged_bytes;
+    commit->used = commit->logged_bytes = 0;
+    return true;
+}
+
+static void seal_record(Commit *commit) {
+    char *record = commit->pending + commit->open_at;
+    int64_t length = commit->used - commit->open_at;
+    commit->open.length = (uint64_t)(length + commit->logged_bytes);
+    memcpy(record, &commit->open, (size_t)commit->log->header_bytes);
+    commit->checksum = hasher->whole(record, (size_t)(length - CHECKSUM_BYTES), commit->checksum);
+    memcpy(record + length - CHECKSUM_BYTES, &commit->checksum, CHECKSUM_BYTES);
+    commit->open_at = -1;
+}
+
+/* Start a record, and return the room for its notes or entries. */
+static char *open_record(Commit *commit, int column, int64_t bytes) {
+    if (commit->open_at >= 0) {
+        commit->open.flags |= CONTINUES;
+        seal_record(commit);
+        if ((commit->logged_bytes || commit->used >= CHUNK_BYTES) && !write_pending(commit))
+            return NULL;
+    }
+    int64_t needed = commit->used + commit->log->header_bytes + bytes + CHECKSUM_BYTES;
+    if (needed > commit->room) {
+        int64_t room = MOST(512, needed + needed / 2);
+        char *pending = realloc(commit->pending, (size_t)room);
+        if (!pending) return PyErr_NoMemory(), NULL;
+        commit->pending = pending;
+        commit->room = room;
+    }
+    commit->open = (RecordHeader){.flags = (uint32_t)column << COLUMN_SHIFT};
+    commit->open_at = commit->used;
+    commit->used = needed;
+    return commit->pending + commit->open_at + commit->log->header_bytes;
+}
+
+static Entry *entry_at(const Column *column, char *entries, int64_t k) {
+    return (Entry *)(entries + k * column->entry_bytes);
+}
+
+/* Name the elements in hand, for whoever finds the op unfinished. */
+static bool declare_intent(Commit *commit, const Column *column, char *entries, int64_t count) {
+    int64_t lowest = commit->lowest, highest = commit->highest;
+    for (int64_t k = 0; k < count; k++) {
+        lowest = LEAST(lowest, entry_at(column, entries, k)->index);
+        highest = MOST(highest, entry_at(column, entries, k)->index);
+    }
+    if (lowest < 0 || highest >= MAX_SIZE) return misuse(), false;
+    if (lowest == commit->lowest && highest == commit->highest) return true;
+    commit->lowest = lowest;
+    commit->highest = highest;
+    return store_word(commit->log->data, INTENT, (uint64_t)(lowest << 32 | (highest + 1)), true);
+}
+
+/* The values of one put: an array with one along each item of axis 0, or separate ones. */
+typedef struct {
+    PyArrayObject *stacked;
+    PyObject *const *arrays;
+    PyObject *encoded; /* NULL, or a tuple of (stored bytes, size before encoding). */
+} Values;
+
+/* Give an entry its shape and sizes, and return the bytes to store. */
+static const char *describe(const Column *column, const Values *values, int64_t k, Entry *entry) {
+    PyArrayObject *array = values->stacked ? values->stacked : (PyArrayObject *)values->arrays[k];
+    if (!PyArray_Check(array)) return NULL;
+    int skipped = values->stacked != NULL, ndim = PyArray_NDIM(array) - skipped;
+    int64_t index = entry->index, nbytes = PyArray_NBYTES(array), length;
+    memset(entry, 0, (size_t)column->entry_bytes);
+    entry->index = index;
+    entry->state = WRITTEN;
+    if (column->width) {
+        if (ndim > column->width) return NULL;
+        entry->ndim = (uint32_t)ndim;
+        for (int axis = 0; axis < ndim; axis++)
+            entry->dims[axis] = (uint32_t)PyArray_DIM(array, axis + skipped);
+    }
+    const char *data;
+    if (values->encoded) {
+        PyObject *pair = PyTuple_GET_ITEM(values->encoded, k);
+        if (!PyTuple_Check(pair) || PyTuple_GET_SIZE(pair) != 2 ||
+            !PyBytes_Check(PyTuple_GET_ITEM(pair, 0)) ||
+            !as_int64(PyTuple_GET_ITEM(pair, 1), &nbytes))
+            return NULL;
+        data = PyBytes_AS_STRING(PyTuple_GET_ITEM(pair, 0));
+        length = PyBytes_GET_SIZE(PyTuple_GET_ITEM(pair, 0));
+    } else {
+        length = nbytes = skipped ? nbytes / PyArray_DIM(array, 0) : nbytes;
+        if (!is_plain_array((PyObject *)array) || length != entry_value_bytes(column, entry))
+            return NULL;
+        data = PyArray_BYTES(array) + skipped * k * length;
+    }
+    entry->length = (uint32_t)length;
+    entry->nbytes = (uint32_t)nbytes;
+    return length <= UINT32_MAX ? data : NULL;
+}
+
+typedef struct {
+    int64_t number;
+    PyObject *file;
+} OpenShard;
+
+/* Move the outbox to where the entry's value goes in its shard. */
+static bool seek_in_shard(const Column *column, Outbox *box, OpenShard *shard, Entry *entry) {
+    int64_t number = entry->index >> column->shard_bits, end = box->offset + box->used;
+    bool is_another = number != shard->number;
+    if (is_another) {
+        Py_XSETREF(shard->file, from_table(column->writers, shard->number = number));
+        if (!shard->file) return false;
+    }
+    if (column->slotted) {
+        int64_t slot = entry->index & (column->per_shard - 1);
+        entry->offset = column->data_start + slot * column->element_bytes;
+        return seek(box, shard->file, entry->offset);
+    }
+    if (is_another) {
+        int fd = fd_of(shard->file);
+        if (fd < 0 || !send(box)) return false;
+        if ((end = lseek(fd, 0, SEEK_END)) < 0) return PyErr_SetFromErrno(PyExc_OSError), false;
+        if (!seek(box, shard->file, end = MOST(end, column->data_start))) return false;
+    }
+    entry->offset = end;
+    if (!column->prefix_bytes) return true;
+    /* Padding, and the count and length that make the value a vlen-bytes chunk of one item. */
+    char prefix[2 * VALUE_ALIGNMENT] = {0};
+    uint32_t counts[2] = {1, entry->length};
+    int64_t padding = -(end + (int64_t)sizeof counts) & (VALUE_ALIGNMENT - 1);
+    memcpy(prefix + padding, counts, sizeof counts);
+    entry->offset += padding + (int64_t)sizeof counts;
+    return add(box, prefix, entry->offset - end, NULL);
+}
+
+/* `entries` are the elements' present ones, and become their new ones. */
+static bool write_values(Commit *commit, Column *column, const Values *values, char *entries,
+                         int64_t count, Outbox *box) {
+    OpenShard shard = {-1, NULL};
+    bool ok = true;
+    for (int64_t k = 0; ok && k < count; k++) {
+        Entry *entry = entry_at(column, entries, k);
+        /* A slot that the log names may still hold a value that a power cut would bring back. */
+        bool is_taken = column->slotted && (entry->state == WRITTEN || entry->state == DAMAGED ||
+                                            overlay_find(&commit->log->overlay, column->number,
+                                                         entry->index, 0, INT64_MAX));
+        if (!column->slotted) commit->open.freed += entry->length;
+        const char *data = describe(column, values, k, entry);
+        if (!data) {
+            ok = misuse();
+        } else if (entry->length && is_taken) {
+            entry->offset = -(commit->start + commit->used + commit->logged_bytes);
+            commit->logged_bytes += entry->length;
+            ok = seek(box, commit->file, -entry->offset);
+        } else if (entry->length) {
+            ok = seek_in_shard(column, box, &shard, entry);
+        }
+        uint64_t checksum = 0;
+        ok = ok && add(box, data, entry->length, &checksum);
+        entry->checksum = checksum;
+    }
+    Py_XDECREF(shard.file);
+    return ok && send(box);
+}
+
+static bool put(Commit *commit, Column *column, const int64_t *indices, int64_t count,
+                const Values *values) {
+    char *entries = open_record(commit, column->number, count * column->entry_bytes);
+    if (!entries) return false;
+    commit->open.entries = (uint32_t)count;
+    unsigned states;
+    PyObject *point = Py_NewRef(commit->log->point);
+    bool ok = look_up(column, (Point *)point, indices, count, NULL, entries, &states);
+    Py_DECREF(point);
+    if (!ok || !declare_intent(commit, column, entries, count)) return false;
+
+    Outbox box = {.bytes = spare_bytes ? spare_bytes : aligned_alloc(4096, CHUNK_BYTES)};
+    spare_bytes = NULL;
+    if (!box.bytes) return PyErr_NoMemory(), false;
+    ok = write_values(commit, column, values, entries, count, &box);
+    Py_XDECREF(box.file);
+    free(spare_bytes);
+    spare_bytes = box.bytes;
+    return ok;
+}
+
+static Column *as_column(const Commit *commit, PyObject *object) {
+    bool fits = Py_IS_TYPE(object, &ColumnType) && ((Column *)object)->log == commit->log;
+    return fits && PyDict_Check(((Column *)object)->writers) ? (Column *)object : NULL;
+}
+
+static PyObject *commit_put(Commit *commit, PyObject *const *args, Py_ssize_t arg_count) {
+    Column *column = arg_count == 4 ? as_column(commit, args[0]) : NULL;
+    if (!column) return misuse();
+    Values values = {.arrays = args + 2, .encoded = args[3] == Py_None ? NULL : args[3]};
+    int64_t index, count = 1, given = 1;
+    const int64_t *indices = &index;
+    if (is_int64_vector(args[1])) {
+        indices = PyArray_DATA((PyArrayObject *)args[1]);
+        count = PyArray_SIZE((PyArrayObject *)args[1]);
+        given = PyObject_Length(args[2]);
+        if (PyArray_Check(args[2])) values.stacked = (PyArrayObject *)args[2];
+        else if (PyTuple_Check(args[2])) values.arrays = PySequence_Fast_ITEMS(args[2]);
+        else return misuse();
+    } else if (!as_int64(args[1], &index)) {
+        return NULL;
+    }
+    if (given != count || count > UINT32_MAX || column->raw == (values.encoded != NULL) ||
+        (values.encoded && (!PyTuple_Check(args[3]) || PyTuple_GET_SIZE(args[3]) != count)))
+        return misuse();
+    return put(commit, column, indices, count, &values) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *commit_mark(Commit *commit, PyObject *const *args, Py_ssize_t arg_count) {
+    Column *column = arg_count == 3 ? as_column(commit, args[0]) : NULL;
+    int64_t freed;
+    if (!column || !is_entry_vector(column, args[1]) || !as_int64(args[2], &freed)) return misuse();
+    PyArrayObject *given = (PyArrayObject *)args[1];
+    char *entries = open_record(commit, column->number, PyArray_NBYTES(given));
+    if (!entries) return NULL;
+    memcpy(entries, PyArray_DATA(given), (size_t)PyArray_NBYTES(given));
+    commit->open.entries = (uint32_t)PyArray_SIZE(given);
+    commit->open.freed = (uint64_t)freed;
+    return declare_intent(commit, column, entries, PyArray_SIZE(given)) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *commit_finish(Commit *commit, PyObject *const *args, Py_ssize_t arg_count) {
+    int64_t size, appended;
+    if (arg_count != 3 || !as_int64(args[0], &size) || !as_int64(args[1], &appended) ||
+        !PyBytes_Check(args[2]) || size < commit->log->point->at.size || size <= commit->highest ||
+        size > MAX_SIZE)
+        return misuse();
+    Py_ssize_t notes = PyBytes_GET_SIZE(args[2]);
+    if (notes || commit->open_at < 0) {
+        char *room = open_record(commit, 0, notes);
+        if (!room) return NULL;
+        memcpy(room, PyBytes_AS_STRING(args[2]), (size_t)notes);
+        commit->open.notes = (uint32_t)notes;
+    }
+    commit->open.size = (uint32_t)size;
+    commit->open.appended = (uint64_t)appended;
+    seal_record(commit);
+    if (!write_pending(commit)) return NULL;
+    log_grew(commit->log, commit->start);
+    /* This store is the commit. */
+    if (!store_word(commit->log->data, HEAD, encode_head(commit->start, 0), true)) return NULL;
+    if (!store_word(commit->log->data, INTENT, 0, false)) return NULL;
+    Py_RETURN_NONE;
+}
+
+static PyObject *commit_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    Log *log;
+    PyObject *file;
+    if (!PyArg_ParseTuple(args, "O!O", &LogType, &log, &file)) return NULL;
+    uint64_t head = ((uint64_t *)PyArray_DATA(log->data))[HEAD];
+    if (!PyArray_ISWRITEABLE(log->data) || head != encode_head(log->point->at.end, 0))
+        return misuse();
+    Commit *commit = (Commit *)type->tp_alloc(type, 0);
+    if (!commit) return NULL;
+    commit->log = (Log *)Py_NewRef(log);
+    commit->file = Py_NewRef(file);
+    commit->start = log->point->at.end;
+    commit->checksum = log->point->at.checksum;
+    commit->open_at = commit->highest = -1;
+    commit->lowest = MAX_SIZE;
+    return (PyObject *)commit;
+}
+
+static void commit_dealloc(Commit *commit) {
+    Py_DECREF(commit->log);
+    Py_DECREF(commit->file);
+    free(commit->pending);
+    Py_TYPE(commit)->tp_free(commit);
+}
+
+#define FAST(name) {#name, (PyCFunction)(void (*)(void))commit_##name, METH_FASTCALL, NULL}
+static PyMethodDef methods[] = {FAST(put), FAST(mark), FAST(finish), {0}};
+
+PyTypeObject CommitType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tastore._kernel.compiled.Commit",
+    .tp_basicsize = sizeof(Commit), .tp_new = commit_new, .tp_dealloc = (destructor)commit_dealloc,
+    .tp_methods = methods};

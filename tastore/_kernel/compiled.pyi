@@ -1,0 +1,132 @@
+"""The kernel's interface. The C files implement it, and so does twin/."""
+
+from collections.abc import Callable
+from typing import Any, final
+
+from tastore._model.dtypes import Array, DType
+from tastore._model.entries import Entries
+from tastore._model.indices import Block
+from tastore._model.shapes import Shape
+from tastore._platform.system import Descriptor
+
+INSTRUCTIONS: str  # The vector instructions that the hash uses on this processor.
+
+def route_io(calls: Any, /) -> Any:
+    """Send changes of files to ``calls.write_at`` and ``calls.store_word``, or not if None.
+
+    Return what was set before. The fault tests watch and fail the kernel's writes this way.
+    """
+
+@final
+class Point:
+    """A log at one commit. It never changes."""
+
+    end: int
+    checksum: int  # Of the last record.
+    size: int
+    appended: int
+    entries: int  # How many have been logged so far,
+    freed: int  # and how many bytes of values they have made useless.
+    notes_at: int  # Where the last record with notes starts.
+    def __new__(
+        cls, end: int, checksum: int, size: int, appended: int, entries: int, freed: int, notes_at: int, /
+    ) -> Point: ...
+
+@final
+class Log:
+    """The bytes of a log, and where in them each element's entries lie."""
+
+    data: Array
+    point: Point  # The last that has been replayed.
+    follows: bool  # Whether `follow` may trust the head, and replay up to it.
+    known_head: int  # A head for which `point` is the last commit, or 0.
+    def __new__(
+        cls, data: Array, size: int, is_mapped: bool, header_bytes: int, widths: tuple[int, ...], base: Point, /
+    ) -> Log: ...
+    def follow(self) -> Point | None:
+        """Return the last commit, or None if reaching it takes more than a plain replay."""
+
+    def replay(self, limit: int, /) -> Point:
+        """Take in whole ops up to `limit`, stopping before the first that is not intact."""
+
+    def widen(self, data: Array, size: int, /) -> None:
+        """Learn that the file has `size` bytes, and that `data` maps it."""
+
+@final
+class Column:
+    """One column under one log. Each table is a dict by shard, which opens what it lacks."""
+
+    def __new__(
+        cls,
+        *,
+        log: Log,
+        number: int,
+        seed: int,
+        dtype: DType,
+        shape: Shape | None,  # None if ragged.
+        raw: bool,
+        slotted: bool,
+        per_shard: int,
+        data_start: int,
+        prefix_bytes: int,
+        entry_dtype: DType,
+        field_starts: tuple[int, ...],
+        zero_bounds: Array,
+        # None if there is no index file, else (its bytes or descriptor, where its fields start).
+        # ``indexes.prepare(indices)`` is called before the first that a batch lacks.
+        indexes: dict[int, Any],
+        # A descriptor, or None if the shard is lost. Without this table, the caller fetches bytes.
+        readers: dict[int, Any] | None,
+        # None, or (a map of the shard, a byte for each 64 KiB that says if it has been touched).
+        maps: dict[int, Any] | None,
+        writers: dict[int, Any] | None,
+        decode: Callable[[bytes, Shape], Array | None] | None,
+        threads: int,
+        open_files: int,  # The most that one call may hold.
+    ) -> Column: ...
+    def entries(self, point: Point, indices: Array, /) -> tuple[Entries, int]:
+        """Look up int64 indices. Also return a mask with a bit for each state, and for OUTSIDE."""
+
+    def state(self, point: Point, index: int, /) -> int: ...
+    def in_log(self, point: Point, indices: Array, /) -> Array:
+        """Tell for each index whether its entry comes from the log."""
+
+    def logged_shards(self) -> set[int]:
+        """Return the shards that the log names, as far as it has been replayed."""
+
+    def copy(
+        self, entries: Entries, targets: Block, stride: int, mapped: bool, checked: bool, /
+    ) -> list[int]:
+        """Fetch stored bytes, and return the positions of the entries for which that failed.
+
+        They go each into its own array, or into one: end to end, or `stride` bytes apart if that
+        is not 0. In a raw column, an element without a value becomes zeros.
+        """
+
+    def read(self, index: int, point: Point | None = None, mapped: bool = True, /) -> Array | None:
+        """Look up and copy one element, by default at the last commit.
+
+        Return None unless it is written and intact.
+        """
+
+@final
+class Commit:
+    """One op on its way into the log. Its maker holds the lock, and has replayed the whole log."""
+
+    def __new__(cls, log: Log, file: Descriptor, /) -> Commit: ...
+    def put(
+        self,
+        column: Column,
+        indices: Array | int,
+        values: Array | tuple[Array, ...],
+        encoded: tuple[tuple[bytes, int], ...] | None,
+        /,
+    ) -> None:
+        """Write the values of distinct elements, or of one. A column that is not raw stores
+        `encoded`: for each value its bytes, and its size before encoding."""
+
+    def mark(self, column: Column, entries: Entries, freed: int, /) -> None:
+        """Log entries that have no values."""
+
+    def finish(self, size: int, appended: int, notes: bytes, /) -> None:
+        """Write the records, and move the head past them."""

@@ -1,0 +1,238 @@
+/* The checked read. With the GIL, this finds where each value lies; fetch.c then gets the bytes. */
+#include "kernel.h"
+
+/* A wave is what is planned at once. It keeps its files open, so their number is bounded too. */
+enum { WAVE_PIECES = 8192, REMEMBERED_SHARDS = 256, GRANULE_BITS = 16, QUICK_BYTES = 32 << 10 };
+
+typedef struct {
+    int64_t number;
+    PyObject *map, *reader; /* NULL until asked for. A map is None or (bytes, touched granules). */
+    int fd;
+} Shard;
+
+typedef struct {
+    Column *column;
+    bool mapped;
+    PyObject *held; /* A list that keeps the maps and files alive; NULL for a single value. */
+    int open_files;
+} Plan;
+
+static bool hold(Plan *plan, PyObject **place, PyObject *object) {
+    if (!object) return false;
+    if (!plan->held) {
+        Py_XSETREF(*place, object);
+        return true;
+    }
+    int failed = PyList_Append(plan->held, object);
+    Py_DECREF(object);
+    *place = failed ? NULL : object;
+    return !failed;
+}
+
+static PyArrayObject *part_of(PyObject *map, int part) {
+    bool is_pair = PyTuple_Check(map) && PyTuple_GET_SIZE(map) == 2;
+    PyObject *array = is_pair ? PyTuple_GET_ITEM(map, part) : NULL;
+    return array && is_plain_array(array) ? (PyArrayObject *)array : NULL;
+}
+
+static bool take_from_map(PyObject *map, Piece *piece) {
+    PyArrayObject *bytes = part_of(map, 0), *touched = part_of(map, 1);
+    int64_t end = piece->offset + piece->length, last = (end - 1) >> GRANULE_BITS;
+    if (!bytes || !touched || end > PyArray_NBYTES(bytes) || last >= PyArray_NBYTES(touched))
+        return false;
+    piece->origin = FROM_MEMORY;
+    piece->memory = PyArray_BYTES(bytes) + piece->offset;
+    for (int64_t granule = piece->offset >> GRANULE_BITS; granule <= last; granule++) {
+        piece->may_be_cold |= !PyArray_BYTES(touched)[granule];
+        PyArray_BYTES(touched)[granule] = 1;
+    }
+    return true;
+}
+
+static bool place_in_shard(Plan *plan, Shard *shard, Piece *piece) {
+    Column *column = plan->column;
+    if (plan->mapped && column->maps != Py_None) {
+        if (!shard->map && !hold(plan, &shard->map, from_table(column->maps, shard->number)))
+            return false;
+        if (take_from_map(shard->map, piece)) return true;
+        /* The shard has grown. Asking at each read would cost more than following it unmapped. */
+        if (shard->map != Py_None && column->unmapped_reads++ % 16 == 0) {
+            PyObject *wider = PyObject_CallMethod(column->maps, "__missing__", "L",
+                                                  (long long)shard->number);
+            if (!hold(plan, &shard->map, wider)) return false;
+            if (take_from_map(shard->map, piece)) return true;
+        }
+    }
+    if (!shard->reader) {
+        if (!hold(plan, &shard->reader, from_table(column->readers, shard->number))) return false;
+        if (shard->reader != Py_None && (shard->fd = fd_of(shard->reader)) < 0) return false;
+        plan->open_files++;
+    }
+    piece->origin = shard->reader == Py_None ? LOST : FROM_FILE;
+    piece->fd = shard->fd;
+    return true;
+}
+
+/* Say where the entry's bytes come from. `log` is the log's data, which the caller holds. */
+static bool place(Plan *plan, PyArrayObject *log, Shard *shard, const Entry *entry, Piece *piece) {
+    piece->checksum = entry->checksum;
+    piece->offset = entry->offset;
+    if (entry->state != WRITTEN || !piece->length) {
+        piece->origin = ZEROS;
+    } else if (entry->offset < 0) {
+        int64_t readable = LEAST(plan->column->log->readable, PyArray_NBYTES(log));
+        bool is_inside = entry->offset >= piece->length - readable;
+        piece->origin = is_inside ? FROM_MEMORY : LOST;
+        piece->memory = is_inside ? PyArray_BYTES(log) - entry->offset : NULL;
+    } else if (entry->offset > 1LL << 62 || entry->index < 0) {
+        piece->origin = LOST;
+    } else if (plan->column->readers == Py_None) {
+        piece->origin = IN_PLACE;
+    } else {
+        int64_t number = entry->index >> plan->column->shard_bits;
+        if (shard->number != number) *shard = (Shard){number, NULL, NULL, -1};
+        return place_in_shard(plan, shard, piece);
+    }
+    return true;
+}
+
+static bool fetch(Column *column, Piece *pieces, int64_t count, bool checked) {
+    bool is_quick = count == 1 && pieces->origin == FROM_MEMORY && pieces->length <= QUICK_BYTES;
+    PyThreadState *thread = is_quick ? NULL : PyEval_SaveThread();
+    int error = fetch_all(pieces, count, checked, column->threads, &column->always_waits);
+    if (thread) PyEval_RestoreThread(thread);
+    if (!error) return true;
+    errno = error;
+    PyErr_SetFromErrno(PyExc_OSError);
+    return false;
+}
+
+/* Where values go: each into an array of its own, or all into one. */
+typedef struct {
+    PyObject *arrays; /* A tuple, or NULL. */
+    char *next;
+    int64_t room, stride;
+} Targets;
+
+static bool is_target(PyObject *object) {
+    return is_plain_array(object) && PyArray_ISWRITEABLE((PyArrayObject *)object);
+}
+
+static bool aim(const Column *column, Targets *targets, int64_t k, const Entry *entry,
+                Piece *piece) {
+    bool is_zeros = column->raw && entry->state != WRITTEN;
+    *piece = (Piece){.length = is_zeros ? entry_value_bytes(column, entry) : entry->length};
+    if (targets->arrays) {
+        PyObject *array = PyTuple_GET_ITEM(targets->arrays, k);
+        if (!is_target(array) || PyArray_NBYTES((PyArrayObject *)array) != piece->length)
+            return misuse(), false;
+        piece->target = PyArray_DATA((PyArrayObject *)array);
+        return true;
+    }
+    int64_t step = targets->stride ? targets->stride : piece->length;
+    if (piece->length < 0 || piece->length > step || step > targets->room) return misuse(), false;
+    piece->target = targets->next;
+    targets->next += step;
+    targets->room -= step;
+    return true;
+}
+
+/* Copy the next wave of entries, from `*done` on, and list the positions that fail. */
+static bool copy_wave(Plan plan, PyArrayObject *entries, int64_t *done, Targets *targets,
+                      bool checked, Piece *pieces, PyObject *failed) {
+    Column *column = plan.column;
+    Shard shards[REMEMBERED_SHARDS];
+    for (int k = 0; k < REMEMBERED_SHARDS; k++) shards[k].number = -1;
+    PyArrayObject *log = (PyArrayObject *)Py_NewRef(column->log->data);
+    int64_t count = 0, most = LEAST(WAVE_PIECES, PyArray_SIZE(entries) - *done);
+    bool ok = (plan.held = PyList_New(0)) != NULL;
+    for (; ok && count < most && (!count || plan.open_files < column->open_files); count++) {
+        const Entry *entry = PyArray_GETPTR1(entries, *done + count);
+        Shard *shard = shards + (uint64_t)(entry->index >> column->shard_bits) % REMEMBERED_SHARDS;
+        ok = aim(column, targets, *done + count, entry, pieces + count) &&
+             place(&plan, log, shard, entry, pieces + count);
+    }
+    ok = ok && fetch(column, pieces, count, checked);
+    for (int64_t k = 0; ok && k < count; k++) {
+        if (!pieces[k].failed) continue;
+        PyObject *position = PyLong_FromLongLong(*done + k);
+        ok = position && !PyList_Append(failed, position);
+        Py_XDECREF(position);
+    }
+    Py_XDECREF(plan.held);
+    Py_DECREF(log);
+    *done += count;
+    return ok;
+}
+
+PyObject *column_copy(Column *column, PyObject *const *args, Py_ssize_t count) {
+    Targets targets = {0};
+    if (count != 5 || !is_entry_vector(column, args[0]) || !as_int64(args[2], &targets.stride))
+        return misuse();
+    PyArrayObject *entries = (PyArrayObject *)args[0];
+    int64_t total = PyArray_SIZE(entries);
+    if (is_target(args[1])) {
+        targets.next = PyArray_DATA((PyArrayObject *)args[1]);
+        targets.room = PyArray_NBYTES((PyArrayObject *)args[1]);
+    } else if (!PyList_Check(args[1]) || PyList_GET_SIZE(args[1]) != total ||
+               !(targets.arrays = PyList_AsTuple(args[1]))) {
+        return misuse();
+    }
+    Plan plan = {.column = column, .mapped = args[3] == Py_True};
+    Piece *pieces = malloc((size_t)(1 + LEAST(total, WAVE_PIECES)) * sizeof(Piece));
+    PyObject *failed = pieces ? PyList_New(0) : PyErr_NoMemory();
+    for (int64_t done = 0; failed && done < total;)
+        if (!copy_wave(plan, entries, &done, &targets, args[4] == Py_True, pieces, failed))
+            Py_CLEAR(failed);
+    free(pieces);
+    Py_XDECREF(targets.arrays);
+    return failed;
+}
+
+/* Fill `target` with one entry's bytes: 1, or 0 if they fail, or -1. */
+static int copy_one(Column *column, const Entry *entry, char *target, bool mapped) {
+    Plan plan = {.column = column, .mapped = mapped};
+    Shard shard = {.number = -1};
+    Piece piece = {.target = target, .length = entry->length};
+    PyArrayObject *log = (PyArrayObject *)Py_NewRef(column->log->data);
+    bool ok = place(&plan, log, &shard, entry, &piece) && fetch(column, &piece, 1, true);
+    Py_XDECREF(shard.map);
+    Py_XDECREF(shard.reader);
+    Py_DECREF(log);
+    return ok ? !piece.failed : -1;
+}
+
+PyObject *column_read(Column *column, PyObject *const *args, Py_ssize_t count) {
+    int64_t index;
+    if (count < 1 || count > 3 || !as_int64(args[0], &index)) return misuse();
+    Point *point = NULL;
+    if (count > 1 && Py_IS_TYPE(args[1], &PointType)) point = (Point *)args[1];
+    else if (!log_follow(column->log, &point)) return NULL;
+    if (!point || column->readers == Py_None) Py_RETURN_NONE;
+
+    AnyEntry any;
+    const Entry *entry = &any.entry;
+    unsigned states;
+    Py_INCREF(point); /* Opening a file lets other threads run, and move the log on. */
+    bool found = look_up(column, point, &index, 1, NULL, any.room, &states);
+    Py_DECREF(point);
+    if (!found) return NULL;
+    if (entry->state != WRITTEN) Py_RETURN_NONE;
+
+    npy_intp dims[MAX_WIDTH];
+    int ndim = column->ndim < 0 ? (int)entry->ndim : column->ndim;
+    for (int axis = 0; axis < ndim; axis++)
+        dims[axis] = column->ndim < 0 ? entry->dims[axis] : column->dims[axis];
+    PyObject *value =
+        column->raw ? PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(column->dtype),
+                                           ndim, dims, NULL, NULL, 0, NULL)
+                    : PyBytes_FromStringAndSize(NULL, entry->length);
+    if (!value) return NULL;
+    char *target = column->raw ? PyArray_DATA((PyArrayObject *)value) : PyBytes_AS_STRING(value);
+    int is_intact = copy_one(column, entry, target, count < 3 || args[2] == Py_True);
+    if (is_intact <= 0) Py_SETREF(value, is_intact ? NULL : Py_NewRef(Py_None));
+    else if (!column->raw)
+        return PyObject_CallFunction(column->decode, "NN", value,
+                                     PyArray_IntTupleFromIntp(ndim, dims));
+    return value;
+}

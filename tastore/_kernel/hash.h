@@ -1,0 +1,22 @@
+/* XXH3 behind a table, so that the processor's best vector instructions are picked at run time. */
+#ifndef TASTORE_HASH_H
+#define TASTORE_HASH_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct {
+    _Alignas(64) char opaque[640];
+} HashState;
+
+typedef struct {
+    const char *name;
+    uint64_t (*whole)(const void *data, size_t length, uint64_t seed);
+    void (*start)(HashState *state);
+    void (*add)(HashState *state, const void *data, size_t length);
+    uint64_t (*finish)(const HashState *state);
+} Hasher;
+
+extern const Hasher hasher_baseline, hasher_avx2, hasher_avx512;
+
+#endif

@@ -1,0 +1,78 @@
+/* The two ways in which the kernel changes a file, and its way to the files that Python opens. */
+#include "kernel.h"
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+
+/* If set, its write_at and store_word are called in place of the system: see route_io. */
+static PyObject *routed;
+
+PyObject *route_io(PyObject *module, PyObject *calls) {
+    PyObject *earlier = routed ? routed : Py_NewRef(Py_None);
+    routed = calls == Py_None ? NULL : Py_NewRef(calls);
+    return earlier;
+}
+
+static bool succeeded(PyObject *result) {
+    Py_XDECREF(result);
+    return result != NULL;
+}
+
+int fd_of(PyObject *descriptor) {
+    static PyObject *name;
+    if (!name && !(name = PyUnicode_InternFromString("fd"))) return -1;
+    PyObject *number = PyObject_GetAttr(descriptor, name);
+    long fd = number ? PyLong_AsLong(number) : -1;
+    Py_XDECREF(number);
+    if (fd < 0) misuse();
+    return (int)fd;
+}
+
+/* table[key], where the table is a dict that opens what it lacks. */
+PyObject *from_table(PyObject *table, int64_t key) {
+    PyObject *number = PyLong_FromLongLong(key);
+    if (!number) return NULL;
+    PyObject *found = Py_XNewRef(PyDict_GetItemWithError(table, number));
+    if (!found && !PyErr_Occurred()) found = PyObject_GetItem(table, number);
+    Py_DECREF(number);
+    return found;
+}
+
+bool write_at(PyObject *descriptor, const char *data, int64_t length, int64_t offset) {
+    if (routed)
+        return succeeded(PyObject_CallMethod(routed, "write_at", "Oy#LL", descriptor, data,
+                                             (Py_ssize_t)length, (long long)offset,
+                                             (long long)length));
+    int fd = fd_of(descriptor), error = 0;
+    if (fd < 0) return false;
+    Py_BEGIN_ALLOW_THREADS
+    for (int64_t done = 0; done < length && !error;) {
+        ssize_t more = pwrite(fd, data + done, (size_t)(length - done), offset + done);
+        if (more >= 0) done += more;
+        else if (errno != EINTR) error = errno;
+    }
+    Py_END_ALLOW_THREADS
+    if (!error) return true;
+    errno = error;
+    PyErr_SetFromErrno(PyExc_OSError);
+    return false;
+}
+
+/* Where a filesystem copies on write, a store to a map needs room, and is a SIGBUS without it.
+ * `prepare` asks for that room first; a store that closely follows another does not need to. */
+bool store_word(PyArrayObject *log, int position, uint64_t word, bool prepare) {
+    if (routed)
+        return succeeded(PyObject_CallMethod(routed, "store_word", "OiK", log, position,
+                                             (unsigned long long)word));
+    uint64_t *words = PyArray_DATA(log);
+#ifdef __linux__
+    if (prepare && madvise(words, FIRST_RECORD, MADV_POPULATE_WRITE) && errno == EFAULT) {
+        errno = ENOSPC;
+        PyErr_SetFromErrno(PyExc_OSError);
+        return false;
+    }
+#endif
+    __atomic_store_n(words + position, word, __ATOMIC_RELEASE);
+    return true;
+}

@@ -1,0 +1,196 @@
+/* What the kernel's files share. compiled.pyi is the interface, and twin/ says the same in Python.
+ *
+ * Files may be damaged, and may change while they are mapped. So each length and offset is copied
+ * out first, then checked, and only then used.
+ */
+#ifndef TASTORE_KERNEL_H
+#define TASTORE_KERNEL_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <structmember.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL tastore_numpy
+#ifndef IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include <stdbool.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "hash.h"
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "The files are little-endian."
+#endif
+
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+#define MOST(a, b) ((a) > (b) ? (a) : (b))
+
+/* The format: see docs/format.md. */
+
+enum { UNWRITTEN, WRITTEN, ZERO, CLEARED, DAMAGED, OUTSIDE };
+enum { HEAD = 1, INTENT = 2, FIRST_RECORD = 24, CHECKSUM_BYTES = 8, MAX_WIDTH = 31 };
+enum { SYNCING = 1, CONTINUES = 1, COLUMN_SHIFT = 8 };
+#define MAX_SIZE INT32_MAX
+#define MAX_ELEMENT_BYTES ((1LL << 31) - (1LL << 20))
+
+typedef struct __attribute__((packed)) {
+    int64_t index;
+    uint32_t state;
+    uint64_t checksum;
+    int64_t offset; /* In the shard or, if negative, minus a position in the log. */
+    uint32_t length, nbytes, ndim, dims[];
+} Entry;
+
+typedef union {
+    Entry entry;
+    char room[sizeof(Entry) + 4 * MAX_WIDTH];
+} AnyEntry;
+
+typedef struct __attribute__((packed)) {
+    uint64_t length;
+    uint32_t size, entries, notes, flags;
+    uint64_t freed;
+    uint64_t appended; /* Only in format 2. */
+} RecordHeader;
+
+static inline uint64_t encode_head(int64_t end, unsigned flags) {
+    uint64_t payload = (uint64_t)end << 4 | flags;
+    return payload << 16 | ((payload % 65521) ^ 0xA5A5);
+}
+
+/* Bytes that are copied, hashed or written at once, so that they stay in the processor's cache. */
+enum { CHUNK_BYTES = 256 << 10 };
+
+/* module.c */
+
+extern const Hasher *hasher;
+PyObject *misuse(void);
+bool is_plain_array(PyObject *object);
+bool is_int64_vector(PyObject *object);
+bool as_int64(PyObject *number, int64_t *result);
+
+/* io.c. A function that returns false or -1 has set a Python exception. */
+
+PyObject *route_io(PyObject *module, PyObject *calls);
+int fd_of(PyObject *descriptor);
+bool write_at(PyObject *descriptor, const char *data, int64_t length, int64_t offset);
+bool store_word(PyArrayObject *log, int position, uint64_t word, bool prepare);
+PyObject *from_table(PyObject *table, int64_t key);
+
+/* overlay.c: where in the log each element's entries lie. Use it only with the GIL held. */
+
+enum { BLOCK_ENTRIES = 256 };
+
+typedef struct {
+    uint64_t key;
+    int64_t position;
+    uint32_t earlier; /* The node that had this key before, counted from 1. */
+} Node;
+
+typedef struct {
+    Node *nodes;
+    uint32_t *slots;
+    uint32_t node_count, node_room, key_count, slot_bits;
+    bool has_blocks;
+} Overlay;
+
+bool overlay_add(Overlay *overlay, int column, int64_t index, bool is_block, int64_t position);
+int64_t overlay_find(const Overlay *overlay, int column, int64_t index, int entry_bytes,
+                     int64_t before);
+bool node_covers(const Node *node, int column, int64_t *first, int64_t *last);
+
+/* log.c */
+
+typedef struct {
+    long long end;
+    unsigned long long checksum;
+    long long size;
+    unsigned long long appended;
+    long long entries, freed, notes_at;
+} Progress;
+
+typedef struct {
+    PyObject_HEAD
+    Progress at;
+} Point;
+
+typedef struct {
+    PyObject_HEAD
+    PyArrayObject *data;
+    long long readable; /* Touching the map past this may be a SIGBUS. */
+    bool is_mapped;
+    char follows;
+    unsigned long long known_head;
+    Point *point;
+    int header_bytes, column_count, *entry_bytes;
+    Overlay overlay;
+} Log;
+
+extern PyTypeObject PointType, LogType;
+bool log_follow(Log *log, Point **point);
+void log_grew(Log *log, int64_t size);
+
+/* column.c and lookup.c */
+
+enum { STATES, CHECKSUMS, OFFSETS, LENGTHS, NBYTES, NDIMS, SHAPES, GUARDS, INDEX_FIELDS };
+
+typedef struct {
+    PyObject_HEAD
+    Log *log;
+    int number, width, entry_bytes;
+    unsigned long long seed;
+    long long per_shard, data_start, prefix_bytes;
+    int shard_bits, slotted, raw;
+    PyArray_Descr *dtype;
+    int ndim; /* Of every element, or -1 if they are ragged. */
+    npy_intp dims[MAX_WIDTH];
+    int64_t element_bytes;
+    long long field_starts[INDEX_FIELDS]; /* From an index file's first field; -1 if absent. */
+    PyArrayObject *zero_bounds;
+    PyArray_Descr *entry_dtype;
+    PyObject *indexes, *readers, *maps, *writers, *decode;
+    int threads, open_files;
+    PyObject *logged_shards;
+    uint32_t noted_nodes;
+    unsigned unmapped_reads;
+    bool always_waits; /* The filesystem cannot say whether a read would have to wait. */
+} Column;
+
+extern PyTypeObject ColumnType;
+int64_t entry_value_bytes(const Column *column, const Entry *entry);
+bool look_up(Column *column, const Point *point, const int64_t *indices, int64_t count,
+             PyObject *batch, char *entries, unsigned *states);
+bool is_entry_vector(const Column *column, PyObject *object);
+
+/* copy.c */
+
+PyObject *column_copy(Column *column, PyObject *const *args, Py_ssize_t count);
+PyObject *column_read(Column *column, PyObject *const *args, Py_ssize_t count);
+
+/* fetch.c, which needs no GIL. */
+
+typedef enum { FROM_FILE, FROM_MEMORY, IN_PLACE, ZEROS, LOST } Origin;
+
+typedef struct {
+    char *target;
+    const char *memory;
+    int64_t offset, length;
+    uint64_t checksum;
+    int fd;
+    uint8_t origin;
+    bool may_be_cold, is_pending, failed;
+} Piece;
+
+int fetch_all(Piece *pieces, int64_t count, bool checked, int threads, bool *always_waits);
+
+/* commit.c */
+
+extern PyTypeObject CommitType;
+
+#endif

@@ -1,0 +1,203 @@
+/* Finding elements' entries: in the log, or else in their shard's index file. */
+#include "kernel.h"
+
+/* Runs of consecutive elements are found a group at a time, so that their cache misses overlap. */
+enum { RUN_ENTRIES = 256, GROUP_RUNS = 32 };
+#define GUARD_FACTOR 0x9E3779B97F4A7C15ULL
+
+typedef struct {
+    int64_t first, count; /* Positions in the batch. */
+    int64_t index;        /* Of its first element. */
+    PyObject *file;       /* None, or (bytes or descriptor, where the fields start). */
+} Run;
+
+static int64_t field_bytes(const Column *column, int field) {
+    static const int fixed[INDEX_FIELDS] = {1, 8, 8, 4, 4, 1, 0, 8};
+    return field == SHAPES ? 4 * column->width : fixed[field];
+}
+
+/* The size in memory of an element with this entry, or -1 if it has an impossible shape. */
+int64_t entry_value_bytes(const Column *column, const Entry *entry) {
+    if (entry->ndim > (uint32_t)column->width) return -1;
+    if (column->ndim >= 0) return column->element_bytes;
+    int64_t bytes = PyDataType_ELSIZE(column->dtype);
+    for (uint32_t axis = 0; axis < entry->ndim; axis++) {
+        if (entry->dims[axis] > INT32_MAX) return -1;
+        bytes = LEAST(bytes * entry->dims[axis], MAX_ELEMENT_BYTES + 1);
+    }
+    return bytes > MAX_ELEMENT_BYTES ? -1 : bytes;
+}
+
+/* An entry that passes its check may still have been made up. */
+static bool is_possible(const Column *column, const Entry *entry) {
+    int64_t bytes = entry_value_bytes(column, entry);
+    if (entry->state > CLEARED || bytes < 0) return false;
+    if (entry->state != WRITTEN) return !entry->length && !entry->nbytes;
+    if (entry->offset < -(1LL << 62) || entry->offset > 1LL << 62) return false;
+    return column->raw ? entry->length == bytes && entry->nbytes == bytes : !entry->length == !bytes;
+}
+
+static void make_blank(const Column *column, Entry *entry, int64_t index, uint32_t state) {
+    memset(entry, 0, (size_t)column->entry_bytes);
+    entry->index = index;
+    entry->state = state;
+}
+
+static bool counts_as_zero(const Column *column, int64_t index) {
+    const int64_t *bounds = PyArray_DATA(column->zero_bounds);
+    int64_t low = 0, high = PyArray_SIZE(column->zero_bounds);
+    while (low < high) {
+        int64_t middle = (low + high) / 2;
+        if (bounds[middle] <= index) low = middle + 1;
+        else high = middle;
+    }
+    return low % 2;
+}
+
+/* Point `fields` at a run's values in its index file: 1, or 0 if it is too short, or -1. */
+static int locate_fields(const Column *column, const Run *run, char *scratch, const char **fields) {
+    int64_t start, slot = run->index & (column->per_shard - 1);
+    if (!PyTuple_Check(run->file) || PyTuple_GET_SIZE(run->file) != 2) return misuse(), -1;
+    if (!as_int64(PyTuple_GET_ITEM(run->file, 1), &start)) return -1;
+    if (start < 0 || start > UINT32_MAX) return 0;
+    PyObject *source = PyTuple_GET_ITEM(run->file, 0);
+    bool in_memory = is_plain_array(source);
+    if (!in_memory && !scratch) return 0;
+    int fd = in_memory ? 0 : fd_of(source);
+    if (fd < 0) return -1;
+    for (int field = 0; field < INDEX_FIELDS; field++) {
+        fields[field] = NULL;
+        if (column->field_starts[field] < 0) continue;
+        int64_t offset = start + column->field_starts[field] + slot * field_bytes(column, field);
+        int64_t length = run->count * field_bytes(column, field);
+        if (in_memory) {
+            if (offset + length > PyArray_NBYTES((PyArrayObject *)source)) return 0;
+            fields[field] = PyArray_BYTES((PyArrayObject *)source) + offset;
+            continue;
+        }
+        ssize_t done = pread(fd, scratch, (size_t)length, offset);
+        if (done < 0) return PyErr_SetFromErrno(PyExc_OSError), -1;
+        if (done < length) return 0;
+        fields[field] = scratch;
+        scratch += length;
+    }
+    return 1;
+}
+
+#define LOAD(type, field) \
+    ({ type value; memcpy(&value, fields[field] + k * (int64_t)sizeof value, sizeof value); value; })
+
+/* Fill a blank entry from the `k`th values of `fields`, and tell whether it passes its guard. */
+static bool decode_entry(const Column *column, const char **fields, int64_t k, Entry *entry) {
+    uint64_t weight = GUARD_FACTOR, sum = column->seed + (uint64_t)entry->index * weight;
+#define WEIGH(number) (sum += (uint64_t)(number) * (weight *= GUARD_FACTOR))
+    WEIGH(entry->state = LOAD(uint8_t, STATES));
+    WEIGH(entry->checksum = LOAD(uint64_t, CHECKSUMS));
+    if (!column->slotted) {
+        WEIGH(entry->offset = LOAD(int64_t, OFFSETS));
+        WEIGH(entry->length = LOAD(uint32_t, LENGTHS));
+        WEIGH(entry->nbytes = LOAD(uint32_t, NBYTES));
+    } else if (entry->state == WRITTEN) {
+        int64_t slot = entry->index & (column->per_shard - 1);
+        entry->offset = column->data_start + slot * column->element_bytes;
+        entry->length = entry->nbytes = (uint32_t)column->element_bytes;
+    }
+    if (column->width) {
+        WEIGH(entry->ndim = LOAD(uint8_t, NDIMS));
+        memcpy((char *)entry + sizeof(Entry), fields[SHAPES] + k * 4 * column->width,
+               4 * (size_t)column->width);
+        for (int axis = 0; axis < column->width; axis++) WEIGH(entry->dims[axis]);
+    }
+    return sum == LOAD(uint64_t, GUARDS) && entry->offset >= 0;
+}
+
+static bool read_run(const Column *column, const Run *run, char *entries) {
+    char scratch[RUN_ENTRIES * sizeof(AnyEntry)];
+    const char *fields[INDEX_FIELDS];
+    int found = run->file == Py_None ? 0 : locate_fields(column, run, scratch, fields);
+    if (found < 0) return false;
+    for (int64_t k = 0; k < run->count; k++) {
+        Entry *entry = (Entry *)(entries + (run->first + k) * column->entry_bytes);
+        make_blank(column, entry, run->index + k, UNWRITTEN);
+        if (run->file != Py_None &&
+            !(found && decode_entry(column, fields, k, entry) && is_possible(column, entry)))
+            make_blank(column, entry, run->index + k, DAMAGED);
+        if (entry->state == UNWRITTEN && counts_as_zero(column, entry->index)) entry->state = ZERO;
+    }
+    return true;
+}
+
+/* On the first index file that it lacks, the table is shown the batch, to fetch all at once. */
+static PyObject *index_file(Column *column, int64_t shard, PyObject **batch) {
+    if (*batch) {
+        PyObject *key = PyLong_FromLongLong(shard);
+        PyObject *file = key ? Py_XNewRef(PyDict_GetItemWithError(column->indexes, key)) : NULL;
+        Py_XDECREF(key);
+        if (file || PyErr_Occurred()) return file;
+        PyObject *result = PyObject_CallMethod(column->indexes, "prepare", "(O)", *batch);
+        if (!result) return NULL;
+        Py_DECREF(result);
+        *batch = NULL;
+    }
+    return from_table(column->indexes, shard);
+}
+
+static bool prefetch_run(const Column *column, const Run *run) {
+    const char *fields[INDEX_FIELDS];
+    int found = run->file == Py_None ? 0 : locate_fields(column, run, NULL, fields);
+    for (int field = 0; found > 0 && field < INDEX_FIELDS; field++)
+        if (fields[field]) __builtin_prefetch(fields[field]);
+    return found >= 0;
+}
+
+static bool read_group(Column *column, Run *runs, int count, PyObject **batch, char *entries) {
+    bool ok = true;
+    for (int k = 0; ok && k < count; k++) {
+        runs[k].file = index_file(column, runs[k].index >> column->shard_bits, batch);
+        ok = runs[k].file && (count == 1 || prefetch_run(column, runs + k));
+    }
+    for (int k = 0; k < count; k++) {
+        ok = ok && read_run(column, runs + k, entries);
+        Py_XDECREF(runs[k].file);
+    }
+    return ok;
+}
+
+static bool continues_run(const Column *column, const Run *run, int64_t at, int64_t index) {
+    return run->first + run->count == at && run->index + run->count == index &&
+           run->count < RUN_ENTRIES && (index & (column->per_shard - 1));
+}
+
+/* Fill `entries` as of `point`, and set a bit in `states` for each state among them. */
+bool look_up(Column *column, const Point *point, const int64_t *indices, int64_t count,
+             PyObject *batch, char *entries, unsigned *states) {
+    const Log *log = column->log;
+    Run runs[GROUP_RUNS];
+    int run_count = 0;
+    *states = 0;
+    for (int64_t k = 0; k < count; k++) {
+        int64_t index = indices[k], position;
+        Entry *entry = (Entry *)(entries + k * column->entry_bytes);
+        if (index < 0 || index >= point->at.size) {
+            make_blank(column, entry, index, UNWRITTEN);
+            *states |= 1u << OUTSIDE;
+        } else if ((position = overlay_find(&log->overlay, column->number, index,
+                                            column->entry_bytes, point->at.end))) {
+            memcpy(entry, PyArray_BYTES(log->data) + position, (size_t)column->entry_bytes);
+            if (entry->index != index || !is_possible(column, entry))
+                make_blank(column, entry, index, DAMAGED);
+        } else if (run_count && continues_run(column, runs + run_count - 1, k, index)) {
+            runs[run_count - 1].count++;
+        } else {
+            if (run_count == GROUP_RUNS) {
+                if (!read_group(column, runs, run_count, &batch, entries)) return false;
+                run_count = 0;
+            }
+            runs[run_count++] = (Run){k, 1, index, NULL};
+        }
+    }
+    if (!read_group(column, runs, run_count, &batch, entries)) return false;
+    for (int64_t k = 0; k < count; k++)
+        *states |= 1u << ((Entry *)(entries + k * column->entry_bytes))->state;
+    return true;
+}

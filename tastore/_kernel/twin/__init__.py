@@ -1,0 +1,18 @@
+"""The kernel in plain Python, for installs without a compiler, and as its specification.
+
+It is written for clarity. A property test holds the C to the same results and the same files.
+"""
+
+from typing import Any
+
+from tastore._kernel.twin.column import Column
+from tastore._kernel.twin.commit import Commit
+from tastore._kernel.twin.log import Log, Point
+
+INSTRUCTIONS = "none"
+
+__all__ = ["INSTRUCTIONS", "Column", "Commit", "Log", "Point", "route_io"]
+
+
+def route_io(calls: Any) -> None:
+    """The twin always changes files through `tastore._platform.system`."""

@@ -58,8 +58,9 @@ class ListModel(RuleBasedStateMachine):
         return index >= 0 and (self.grows or index < len(self.items))
 
     def writable(self, index):
-        is_free = index >= len(self.items) or self.items[index] is None
-        return self.in_reach(index) and is_free and index not in self.read_holes
+        if not self.in_reach(index) or index in self.read_holes:
+            return False
+        return index >= len(self.items) or self.items[index] is None
 
     def store(self, index, value):
         self.items += [None] * (index + 1 - len(self.items))

@@ -3,16 +3,18 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from tastore._model.errors import DTypeError, InvalidArgumentError
+from tastore._model.errors import DTypeError, InvalidArgumentError, storage_error
 
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://([^/]*)(.*)", re.DOTALL)
 _SCHEMES = ("s3", "s3a", "gs", "az")
+_MAX_PATH_LENGTH = 2**15  # Far past what a system takes; resolving a longer one takes long.
 _BUCKET = re.compile(r"[\w.-]+", re.ASCII)
 _PASSWORD = re.compile(r"(?<=://)[^/:]*:.*@|(?<=://)[^/]*@")
 
@@ -36,14 +38,17 @@ def local_location(path: PathLike) -> str:
         raise DTypeError(f"A path must be a str or a Path, got {type(path).__name__}.") from None
     if text.lower().startswith("file://"):
         text = _file_url_path(text)
-    if not text or "\0" in text:
-        raise InvalidArgumentError(f"{text!r} is not a path.")
+    if not _is_path(text):
+        raise InvalidArgumentError(f"{text!r:.200} is not a path.")
     if text.startswith(tuple(f"{scheme}:/" for scheme in _SCHEMES)):
         raise InvalidArgumentError(
             f"{text!r} looks like a URL that has been through Path, which drops a slash. "
             "Pass a URL as a str."
         )
-    return os.path.realpath(os.path.expanduser(text))
+    try:
+        return os.path.realpath(os.path.expanduser(text))
+    except OSError as error:  # The working directory has been removed.
+        raise storage_error(error, text) from None
 
 
 def location_of(path: PathLike) -> str:
@@ -74,8 +79,17 @@ def split_url(url: str) -> tuple[str, str]:
     return f"{scheme}://{bucket}", prefix
 
 
+def _is_path(text: str) -> bool:
+    try:
+        return 0 < len(text) <= _MAX_PATH_LENGTH and b"\0" not in os.fsencode(text)
+    except UnicodeEncodeError:
+        return False
+
+
 def _file_url_path(url: str) -> str:
-    parts = urlsplit(url, allow_fragments=False)
-    if parts.netloc not in ("", "localhost") or parts.query:
-        raise InvalidArgumentError(f"{url!r} is not of the form file:///absolute/path.")
-    return unquote(parts.path)
+    with suppress(ValueError):
+        parts = urlsplit(url, allow_fragments=False)
+        if parts.netloc in ("", "localhost") and not parts.query:
+            # As `Path.as_uri` writes a name that is not UTF-8.
+            return unquote(parts.path, errors="surrogateescape")
+    raise InvalidArgumentError(f"{url!r:.200} is not of the form file:///absolute/path.")

@@ -1,62 +1,117 @@
 """Indices, sizes and lengths as users pass them."""
 
 import operator
+import reprlib
 from typing import Any
 
 import numpy as np
 
-from tastore._model.casting import to_numpy
+from tastore._model.casting.containers import apparent_shape, to_numpy
+from tastore._model.casting.numbers import from_python_ints
 from tastore._model.dtypes import Array
-from tastore._model.errors import DTypeError, InvalidArgumentError, OutOfRangeError, ShapeError
+from tastore._model.errors import (
+    DTypeError,
+    InvalidArgumentError,
+    OutOfRangeError,
+    ResultTooLargeError,
+    ShapeError,
+)
 from tastore._model.limits import MAX_SIZE
 from tastore._model.rows import Indices
+
+_INT64 = np.dtype(np.int64)
 
 
 def as_int(value: Any, name: str, where: str) -> int:
     if type(value) is int:
         return value
+    if isinstance(value, np.integer) and value.dtype.kind != "m":
+        return int(value)
     try:
-        array = to_numpy(value)
-        if array.ndim == 0 and array.dtype.kind in "iu":
-            return int(array)
-        if array.ndim == 0 and array.dtype.kind == "O":
-            return operator.index(value)
+        if not apparent_shape(value) and (array := to_numpy(value)).ndim == 0:
+            if array.dtype.kind in "iu":
+                return int(array)
+            if array.dtype.kind == "O":
+                return operator.index(value)
     except (TypeError, ValueError):
         pass
-    raise DTypeError(f"{name} must be one integer for {where}, got {value!r:.80}.")
+    raise DTypeError(f"{name} must be one integer for {where}, got {_shown(value)}.")
 
 
 def as_ints(values: Any, name: str, where: str) -> Array:
-    """Return a vector of int64."""
+    """Return a new vector of int64."""
     try:
-        array = to_numpy(values)
-    except ValueError as error:
-        raise ShapeError(f"{name} must be a vector for {where}: {error}") from None
-    if array.ndim != 1:
-        raise ShapeError(f"{name} must be a vector for {where}, got shape {array.shape}.")
-    if array.size and array.dtype.kind != "i":
-        if array.dtype.kind != "u" and not all(type(item) is int for item in array.tolist()):
+        if type(values) is list and (plain := from_python_ints(values, _INT64)) is not None:
+            return plain
+        array = values if type(values) is np.ndarray else _as_array(values, name, where)
+        if array.ndim != 1 or len(array) > MAX_SIZE:
+            raise _no_vector(array.shape, name, where)
+        if array.dtype.kind == "i":
+            return array.astype(_INT64)
+        if not array.size:
+            return np.empty(0, _INT64)
+        kind = array.dtype.kind
+        if kind != "u" and (kind != "O" or set(map(type, array)) != {int}):
             raise DTypeError(f"{name} must be integers for {where}, got dtype {array.dtype}.")
-        if (largest := max(map(abs, array.tolist()))) >= 2**63:
-            raise OutOfRangeError(f"{name} holds {largest}, which is out of range for {where}.")
-    return array.astype(np.int64)
+        if (largest := max(int(array.min()), int(array.max()), key=abs)).bit_length() > 63:
+            raise _out_of_range(largest, name, where)
+        return array.astype(_INT64)
+    except MemoryError:
+        raise ResultTooLargeError(
+            f"There is too little memory for that many {name} for {where}. Pass fewer at a time."
+        ) from None
 
 
 def as_indices(values: Any, where: str) -> Indices:
-    if isinstance(values, range) and max(abs(values.start), abs(values.stop)) < 2**62:
-        return values
-    return as_ints(values, "indices", where)
+    if not isinstance(values, range):
+        return as_ints(values, "indices", where)
+    if values and (largest := max(values[0], values[-1], key=abs)).bit_length() > 31:
+        raise _out_of_range(largest, "indices", where)
+    # NumPy cannot take a step or a stop past 64 bits.
+    is_plain = max(abs(values.start), abs(values.stop), abs(values.step)) < 2**62
+    return values if is_plain else as_ints(values, "indices", where)
+
+
+def _as_array(values: Any, name: str, where: str) -> Array:
+    try:
+        shape = apparent_shape(values)  # First, so that a huge value is never built.
+        if len(shape) <= 1 and sum(shape) <= MAX_SIZE:
+            return to_numpy(values)
+    except ValueError as error:
+        raise ShapeError(f"{name} must be a vector for {where}: {error}") from None
+    raise _no_vector(shape, name, where)
+
+
+def _no_vector(shape: tuple[int, ...], name: str, where: str) -> ShapeError:
+    if len(shape) == 1:
+        return ShapeError(
+            f"Got {_shown(shape[0])} {name} for {where}, but the limit for one call is {MAX_SIZE}."
+        )
+    return ShapeError(f"{name} must be a vector for {where}, got shape {shape}.")
+
+
+def _out_of_range(number: int, name: str, where: str) -> OutOfRangeError:
+    return OutOfRangeError(f"{name} holds {_shown(number)}, which is out of range for {where}.")
+
+
+def _shown(value: Any) -> str:
+    """Return a short repr, which is quick for a long list too."""
+    if isinstance(value, int) and value.bit_length() > 128:  # Python refuses to print the largest.
+        return f"an integer of {value.bit_length()} bits"
+    return f"{reprlib.repr(value):.80}"
 
 
 def as_size(value: Any, where: str) -> int:
     if isinstance(value, tuple | list):
         raise DTypeError(
-            f"size counts the elements of {where}, got {value!r:.80}. Give the shape of each one "
+            f"size counts the elements of {where}, got {_shown(value)}. Give the shape of each one "
             "as element_shape."
         )
     size = as_int(value, "size", where)
     if not 0 <= size <= MAX_SIZE:
-        raise InvalidArgumentError(f"The size of {where} must be from 0 to {MAX_SIZE}, got {size}.")
+        raise InvalidArgumentError(
+            f"The size of {where} must be from 0 to {MAX_SIZE}, got {_shown(size)}."
+        )
     return size
 
 
@@ -65,7 +120,7 @@ def as_text(value: Any, name: str) -> str:
         text = value.decode() if isinstance(value, bytes) else value
         return str.encode(text).decode()
     except (TypeError, UnicodeError):
-        raise DTypeError(f"{name} must be valid text, got {value!r:.80}.") from None
+        raise DTypeError(f"{name} must be valid text, got {_shown(value)}.") from None
 
 
 def extremes(indices: Indices) -> tuple[int, int]:

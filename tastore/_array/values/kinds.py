@@ -1,0 +1,144 @@
+"""What ops ask of their values, and the values that are separate arrays in memory."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from tastore._model.casting import convert
+from tastore._model.casting.text import text_length
+from tastore._model.dtypes import Array, DType
+from tastore._model.errors import OutOfRangeError
+from tastore._model.limits import MAX_SIZE
+from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS, Block
+from tastore._model.shapes import Shape
+from tastore._platform import system
+
+
+class Values(Protocol):
+    def __len__(self) -> int: ...
+
+    def shape_at(self, position: int) -> Shape: ...
+
+    def distinct_shapes(self) -> dict[Shape, int]:
+        """Return each shape with a position that has it; rows have a shape even if none exist."""
+
+    def blocks(self) -> Iterator[Block]:
+        """Yield all the values in order, converted, in blocks of bounded size."""
+
+
+class Listed:
+    """Separate arrays, of any shapes."""
+
+    def __init__(self, arrays: list[Array]) -> None:
+        self._arrays = arrays
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def shape_at(self, position: int) -> Shape:
+        return tuple(self._arrays[position].shape)
+
+    def distinct_shapes(self) -> dict[Shape, int]:
+        return first_positions(tuple(array.shape) for array in self._arrays)
+
+    def blocks(self) -> Iterator[Block]:
+        return in_blocks(self._arrays)
+
+
+class Unconverted(Listed):
+    """Separate arrays or tensors that are converted only as they are needed."""
+
+    def __init__(self, arrays: list[Any], dtype: DType, where: str) -> None:
+        super().__init__(arrays)
+        self._dtype, self._where = dtype, where
+
+    def blocks(self) -> Iterator[Block]:
+        done = 0
+        for block in in_blocks(convert(item, self._dtype, self._where) for item in self._arrays):
+            yield block
+            for item in self._arrays[done : done + len(block)]:
+                if isinstance(item, np.memmap):
+                    system.drop_pages(item)
+            done += len(block)
+
+
+class _Kept:
+    def __init__(self, values: Values, positions: Array) -> None:
+        self._values, self._positions = values, positions
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def shape_at(self, position: int) -> Shape:
+        return self._values.shape_at(int(self._positions[position]))
+
+    def distinct_shapes(self) -> dict[Shape, int]:
+        shapes = self._values.distinct_shapes()
+        if len(shapes) == 1:
+            return dict.fromkeys(shapes, 0)
+        return first_positions(map(self.shape_at, range(len(self))))
+
+    def blocks(self) -> Iterator[Block]:
+        start = 0
+        for block in self._values.blocks():
+            first, stop = self._positions.searchsorted([start, start + len(block)])
+            chosen = self._positions[first:stop] - start
+            start += len(block)
+            if len(chosen) == len(block):
+                yield block
+            elif len(chosen):
+                yield [block[at] for at in chosen] if isinstance(block, list) else block[chosen]
+
+
+def kept(values: Values, positions: Array) -> Values:
+    """Return the values at these sorted, distinct positions. The others are still converted."""
+    return _Kept(values, np.asarray(positions, np.int64))
+
+
+def check_count(count: int, where: str) -> None:
+    if count > MAX_SIZE:
+        raise OutOfRangeError(
+            f"Cannot take {count} values for {where}: an array holds at most {MAX_SIZE} elements."
+        )
+
+
+def first_positions(shapes: Iterable[Shape]) -> dict[Shape, int]:
+    positions: dict[Shape, int] = {}
+    for position, shape in enumerate(shapes):
+        positions.setdefault(shape, position)
+    return positions
+
+
+def shapes_of_lengths(lengths: Array, tail: Shape) -> dict[Shape, int]:
+    """Return `Values.distinct_shapes` for elements that differ only in their number of rows."""
+    positions = np.sort(np.unique(lengths, return_index=True)[1]).tolist()
+    return {(int(lengths[position]), *tail): position for position in positions}
+
+
+def memory_of(array: Array) -> int:
+    """Return roughly the bytes that an array takes, with its text."""
+    return array.nbytes + text_length(array) if array.dtype.hasobject else array.nbytes
+
+
+def rows_per_block(tail: Shape, itemsize: int) -> int:
+    return min(BLOCK_ROWS, max(1, BLOCK_BYTES // max(1, math.prod(tail) * itemsize)))
+
+
+def in_blocks(arrays: Iterable[Array]) -> Iterator[list[Array]]:
+    """Group arrays into blocks of bounded size. A larger array is a block of its own."""
+    block: list[Array] = []
+    nbytes = 0
+    for array in arrays:
+        size = memory_of(array)
+        if block and nbytes + size > BLOCK_BYTES:
+            yield block
+            block, nbytes = [], 0
+        block.append(array)
+        nbytes += size
+        if nbytes >= BLOCK_BYTES or len(block) == BLOCK_ROWS:
+            yield block
+            block, nbytes = [], 0
+    if block:
+        yield block

@@ -156,7 +156,13 @@ class TensorArray:
     def unstack(self, value: Any, name: str | None = None, *, progress: bool = False) -> Self:
         """Write ``value[k]`` at k. An ``np.memmap`` or a Zarr array is read block by block."""
         handle, store = self._handle, self._handle.writable_store
-        values = as_values(value, self.dtype, handle.where)
+        values = as_values(
+            value,
+            self.dtype,
+            handle.where,
+            spool_folder=handle.location,
+            element_shape=handle.manifest.element_shape,
+        )
         store.change(writing.put_many, handle, range(len(values)), values, progress)
         return self
 
@@ -409,7 +415,13 @@ class TensorArray:
 
     def _put_many(self, indices: Indices | None, value: Any, progress: bool) -> Indices:
         handle, store = self._handle, self._handle.writable_store
-        values = as_values(value, self.dtype, handle.where)
+        values = as_values(
+            value,
+            self.dtype,
+            handle.where,
+            spool_folder=handle.location,
+            element_shape=handle.manifest.element_shape,
+        )
         return store.change(writing.put_many, handle, indices, values, progress)
 
     def _grad(self, source: str, prefix: Shape) -> "TensorArray":

@@ -121,7 +121,7 @@ def put_many(
 def split(handle: Handle, value: Any, lengths: Any, progress: bool) -> None:
     store = handle.writable_store
     piece_lengths = as_ints(lengths, "lengths", handle.where)
-    source = Source(value, handle.manifest.dtype, handle.where)
+    source = Source(value, handle.manifest.dtype, handle.where, spool_folder=handle.location)
     put.check_lengths(handle.where, piece_lengths, source.length)
 
     def commit(snapshot: Snapshot) -> None:

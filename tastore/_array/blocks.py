@@ -3,23 +3,59 @@
 It moves elements in blocks of bounded size, and leaves no mapped page resident.
 """
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
-from tastore._array import looking
+import numpy as np
+
+from tastore._array import looking, opening, streaming
 from tastore._array.looking import selects_many, split_key
 from tastore._array.tensor_array import TensorArray
+from tastore._engine.snapshot import Snapshot
+from tastore._folders.objects.folder import RemoteFolder
 from tastore._model.dtypes import Array
-from tastore._model.rows import Indices
+from tastore._model.rows import WRITTEN, ZERO, Block, Indices
+from tastore._publish.lifecycle import is_array
 
 __all__ = [
+    "Descriptions",
+    "compression_of",
+    "describe",
+    "disk_bytes",
+    "is_array",
+    "is_flushed",
     "is_writable",
     "name_of",
+    "object_store",
+    "occupied_shards",
+    "read_block",
     "read_element",
+    "read_present",
     "reads_clear",
+    "reopener",
     "resolve",
     "selects_many",
+    "shard_length",
     "split_key",
 ]
+
+
+class Descriptions(NamedTuple):
+    """What the index says of some elements, with one item for each."""
+
+    states: Array
+    ranks: Array  # This and `dims` mean nothing for an unwritten or damaged element.
+    dims: Array  # Two axes; only the first `ranks[k]` numbers of item k count.
+    nbytes: Array  # 0 unless written.
+    stored_bytes: Array  # After compression.
+
+    @property
+    def has_value(self) -> Array:
+        return np.asarray((self.states == WRITTEN) | (self.states == ZERO))
 
 
 def name_of(ta: TensorArray) -> str:
@@ -44,3 +80,93 @@ def resolve(ta: TensorArray, key: Any) -> Indices:
 def read_element(ta: TensorArray, index: int) -> Array:
     """Return ``ta[index]``."""
     return looking.read_unmapped(ta._handle, index)
+
+
+def read_block(ta: TensorArray, indices: Indices) -> Block:
+    """Return ``ta[indices]``."""
+    return streaming.read_block(ta._handle, indices)
+
+
+def read_present(ta: TensorArray, indices: Array) -> tuple[Array, Block]:
+    """Return a mask of the elements that have a value, and those values, from one state."""
+
+    def read(snapshot: Snapshot) -> tuple[Array, Block]:
+        present = _describe(snapshot, indices, lenient=False).has_value
+        return present, looking.look(snapshot, ta._handle, indices[present], streaming=True)
+
+    return ta._handle.store.read(read)
+
+
+def describe(ta: TensorArray, indices: Array, lenient: bool = False) -> Descriptions:
+    """Read no values. If `lenient`, a damaged entry is the state DAMAGED and not an error."""
+    return ta._handle.store.read(lambda snapshot: _describe(snapshot, indices, lenient))
+
+
+def _describe(snapshot: Snapshot, indices: Array, lenient: bool) -> Descriptions:
+    rows, shape = snapshot.rows(indices, lenient), snapshot.geometry.shape
+    ranks, dims = rows["ndim"], rows["shape"]
+    if not snapshot.geometry.ragged:
+        ranks = np.full(len(rows), len(shape))
+        dims = np.broadcast_to(np.array(shape, np.int64), (len(rows), len(shape)))
+    return Descriptions(rows["state"], ranks, dims, rows["nbytes"], rows["length"])
+
+
+def shard_length(ta: TensorArray) -> int:
+    """Count the elements of a whole shard. It is a power of two."""
+    return ta._handle.store.current().per_shard
+
+
+def occupied_shards(ta: TensorArray, limit: int | None = None) -> list[range] | None:
+    """Return the indices of each shard that is not all unwritten, or None if over `limit` are."""
+
+    def find(snapshot: Snapshot) -> list[range] | None:
+        step = snapshot.per_shard
+        zeros = sum(stop - first for first, stop in snapshot.manifest.zero_runs)
+        if limit is not None and max(snapshot.shard_count, zeros // step) > limit:
+            return None  # Without listing them.
+        starts = [shard * step for shard in snapshot.occupied_shards()]
+        if limit is not None and len(starts) > limit:
+            return None
+        return [range(start, min(snapshot.size, start + step)) for start in starts]
+
+    return ta._handle.store.read(find)
+
+
+def compression_of(ta: TensorArray) -> str | None:
+    return ta._handle.manifest.compression
+
+
+def is_flushed(ta: TensorArray) -> bool:
+    """Tell whether stock Zarr readers see every change."""
+    return ta._handle.store.current().is_flushed()
+
+
+def disk_bytes(ta: TensorArray) -> int:
+    """Count what the files really take, gradients included: a hole in a shard takes nothing."""
+    folder = ta._handle.store.folder
+    if isinstance(folder, RemoteFolder):
+        replies = folder.perform(*(("head", folder.key(name)) for name in folder.names()))
+        return sum(size for size, _ in replies)
+    total = 0
+    for entry in Path(folder.location).rglob("*"):
+        with suppress(FileNotFoundError):  # A writer has renamed it since.
+            total += 512 * entry.lstat().st_blocks if entry.is_file() else 0
+    return total
+
+
+def object_store(ta: TensorArray) -> Any:
+    """Return an obstore client whose root is the array, or None if that is on a local disk."""
+    folder = ta._handle.store.folder
+    if not isinstance(folder, RemoteFolder):
+        return None
+    return folder.bucket.obstore_client(folder.location, quote(folder.prefix))
+
+
+def reopener(ta: TensorArray) -> Callable[[], TensorArray]:
+    """Return a function that pickles, and opens this very array read-only."""
+    handle = ta._handle
+    return functools.partial(_reopen, handle.location, handle.storage_options, handle.manifest.uuid)
+
+
+def _reopen(location: str, storage_options: Any, uuid: str) -> TensorArray:
+    return TensorArray._of(opening.open_stored(location, "r", storage_options, uuid))

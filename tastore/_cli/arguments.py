@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Callable
 from typing import NoReturn
 
+from tastore._array.assembly import COMPRESSIONS
 from tastore._cli import commands
 from tastore._cli.terminal import complain
-from tastore._format.codec import COMPRESSIONS
 from tastore._model.version import __version__
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 import tastore
+from tastore._array import blocks
 from tastore._cli.terminal import describe, say, shows_progress
-from tastore._exchange.facts import disk_bytes, gather_facts, labelled
+from tastore._exchange.facts import gather_facts, labelled
 from tastore._model.dtypes import dtype_name, is_small_float
 from tastore._model.errors import CorruptionError
 
@@ -17,7 +18,7 @@ SUCCEEDED, DAMAGED, FAILED = range(3)
 
 def info(arguments: Namespace) -> int:
     with tastore.open(arguments.path) as ta:
-        facts = gather_facts(ta._handle) | {"disk_bytes": disk_bytes(ta._handle)}
+        facts = gather_facts(ta) | {"disk_bytes": blocks.disk_bytes(ta)}
     if arguments.json:
         print(json.dumps(facts, indent=2))
     else:

@@ -1,92 +1,73 @@
 """What every export shares: going over the elements in bounded memory."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
-from tastore._array.handle import Handle
-from tastore._array.streaming import read_block
-from tastore._engine.snapshot import Snapshot
+from tastore._array import blocks
+from tastore._array.tensor_array import TensorArray
 from tastore._model.dtypes import Array
 from tastore._model.errors import ClearedError, ShapeError, UnwrittenError
-from tastore._model.rows import (
-    CLEARED,
-    STATE_NAMES,
-    WRITTEN,
-    ZERO,
-    Block,
-    Rows,
-    index_blocks,
-    shapes_of,
-    spans,
-)
+from tastore._model.rows import CLEARED, STATE_NAMES, Block, index_blocks, spans
 from tastore._model.shapes import Shape
 
 
-def has_value(rows: Rows) -> Array:
-    return np.asarray((rows["state"] == WRITTEN) | (rows["state"] == ZERO))
-
-
-def bounded_indices(handle: Handle, size: int) -> Iterator[Array]:
+def bounded_indices(ta: TensorArray, size: int) -> Iterator[Array]:
     """Cut the first `size` indices into runs of a few MiB, or of one element."""
     for indices in index_blocks(range(size)):
-        yield from (indices[span] for span in spans(_nbytes_in_memory(handle, indices)))
+        yield from (indices[span] for span in spans(_nbytes_in_memory(ta, indices)))
 
 
-def _nbytes_in_memory(handle: Handle, indices: Array) -> Array:
+def _nbytes_in_memory(ta: TensorArray, indices: Array) -> Array:
     """The index's own count leaves out zero elements, nulls and the overhead of text."""
-
-    def measure(snapshot: Snapshot) -> Array:
-        rows = snapshot.rows(indices)
-        counts = np.full(len(rows), math.prod(snapshot.geometry.shape))
-        if snapshot.geometry.ragged:
-            in_use = np.arange(rows["shape"].shape[1]) < rows["ndim"][:, None]
-            counts = np.where(in_use, rows["shape"], 1).prod(axis=1, dtype=np.int64)
-            counts *= has_value(rows)
-        return np.asarray(np.maximum(rows["nbytes"], counts * handle.manifest.dtype.itemsize))
-
-    return handle.store.read(measure)
+    found = blocks.describe(ta, indices)
+    counts = _padded_dims(found, 1).prod(axis=1, dtype=np.int64)
+    if ta.layout == "ragged":
+        counts *= found.has_value
+    return np.asarray(np.maximum(found.nbytes, counts * ta.dtype.itemsize))
 
 
-def blocks(handle: Handle, size: int) -> Iterator[Block]:
-    return (read_block(handle, indices) for indices in bounded_indices(handle, size))
+def _padded_dims(found: blocks.Descriptions, padding: int) -> Array:
+    in_use = np.arange(found.dims.shape[1]) < found.ranks[:, None]
+    return np.where(in_use, found.dims.astype(np.int64), padding)
 
 
-def checked_rows(snapshot: Snapshot, handle: Handle, size: int) -> Iterator[Rows]:
-    """Yield all rows, for a format that has no nulls and must not pass zeros off as values."""
+def value_blocks(ta: TensorArray, size: int) -> Iterator[Block]:
+    return (blocks.read_block(ta, indices) for indices in bounded_indices(ta, size))
+
+
+def _complete_runs(ta: TensorArray, size: int) -> Iterator[tuple[Array, blocks.Descriptions]]:
+    """Describe all elements, for a format without nulls, which must not pass zeros off."""
     for indices in index_blocks(range(size)):
-        rows = snapshot.rows(indices)
-        for hole in rows[~has_value(rows)][:1]:
-            raise (ClearedError if hole["state"] == CLEARED else UnwrittenError)(
-                f"Cannot export {handle.where} in this format: element {hole['index']} is "
-                f"{STATE_NAMES[hole['state']]}. Export it as .parquet or .arrow, which have nulls."
+        found = blocks.describe(ta, indices)
+        for at in np.flatnonzero(~found.has_value)[:1]:
+            raise (ClearedError if found.states[at] == CLEARED else UnwrittenError)(
+                f"Cannot export {blocks.name_of(ta)} in this format: element {indices[at]} is "
+                f"{STATE_NAMES[found.states[at]]}. Export it as .parquet or .arrow, which have "
+                "nulls."
             )
-        yield rows
+        yield indices, found
 
 
-def check_complete(handle: Handle, size: int) -> None:
-    handle.store.read(lambda snapshot: sum(map(len, checked_rows(snapshot, handle, size))))
+def check_complete(ta: TensorArray, size: int) -> None:
+    for _ in _complete_runs(ta, size):
+        pass
 
 
-def common_shape(handle: Handle, size: int) -> Shape:
+def common_shape(ta: TensorArray, size: int) -> Shape:
     """Return the shape of every element, for a format that holds one array."""
+    first = None
+    for indices, found in _complete_runs(ta, size):
+        dims = _padded_dims(found, -1)
+        first = dims[0] if first is None else first
+        for at in np.flatnonzero((dims != first).any(axis=1))[:1]:
+            raise ShapeError(
+                f"Cannot export {blocks.name_of(ta)} as one array: element 0 has shape "
+                f"{_unpadded(first)}, but element {indices[at]} has shape {_unpadded(dims[at])}. "
+                "Export it as .npz, .parquet, .arrow or a folder."
+            )
+    return tuple(dim or 0 for dim in ta.element_shape or ()) if first is None else _unpadded(first)
 
-    def find(snapshot: Snapshot) -> Shape:
-        declared = handle.element_shape(snapshot.header) or ()
-        shape = tuple(dim or 0 for dim in declared)
-        for rows in checked_rows(snapshot, handle, size):
-            if not snapshot.geometry.ragged:
-                continue
-            for index, other in zip(rows["index"].tolist(), shapes_of(rows), strict=True):
-                if index == 0:
-                    shape = other
-                elif other != shape:
-                    raise ShapeError(
-                        f"Cannot export {handle.where} as one array: element 0 has shape {shape}, "
-                        f"but element {index} has shape {other}. Export it as .npz, .parquet, "
-                        ".arrow or a folder."
-                    )
-        return shape
 
-    return handle.store.read(find)
+def _unpadded(dims: Array) -> Shape:
+    return tuple(dims[dims >= 0].tolist())

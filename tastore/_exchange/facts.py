@@ -1,64 +1,62 @@
 """What there is to say about an array, for `tastore info` and for notebooks."""
 
 import json
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from tastore._array.handle import Handle
-from tastore._engine.snapshot import Snapshot
-from tastore._folders.objects.folder import RemoteFolder
+from tastore._array import blocks
+from tastore._array.tensor_array import TensorArray
 from tastore._model.dtypes import Array, dtype_name
-from tastore._model.rows import DAMAGED, STATE_NAMES, UNWRITTEN, Rows
+from tastore._model.rows import DAMAGED, STATE_NAMES, UNWRITTEN, as_index_array
 from tastore._model.shapes import PartialShape
 
 Facts = dict[str, Any]
 
 
-def gather_facts(handle: Handle, max_shards: int | None = None) -> Facts:
+def gather_facts(ta: TensorArray, max_shards: int | None = None) -> Facts:
     """Read no values. The index is left unread too if it has more than `max_shards` files."""
-
-    def gather(snapshot: Snapshot) -> Facts:
-        manifest, header = handle.manifest, snapshot.header
-        facts = {
-            "path": handle.location,
-            "tensor_array_name": manifest.tensor_array_name,
-            "dtype": dtype_name(manifest.dtype),
-            "layout": manifest.layout,
-            "size": snapshot.size,
-            "element_shape": handle.element_shape(header),
-            "dynamic_size": handle.is_dynamic(header),
-            "clear_after_read": manifest.clear_after_read,
-            "identical_element_shapes": manifest.identical_element_shapes,
-            "compression": manifest.compression,
-            "grad_sources": list(header.sources),
-            "flushed": snapshot.is_flushed(),
-        }
-        zeros = sum(stop - first for first, stop in manifest.zero_runs)
-        at_least = max(snapshot.shard_count, zeros // snapshot.per_shard)
-        if max_shards is None or at_least <= max_shards >= len(snapshot.occupied_shards()):
-            facts |= _census(snapshot)
-        return facts
-
-    return handle.store.read(gather) | {"attrs": handle.store.read_attrs()}
+    shards = blocks.occupied_shards(ta, max_shards)
+    size = len(ta)  # After the shards, so that it covers them whatever a writer adds.
+    facts = {
+        "path": str(ta.path),
+        "tensor_array_name": ta.tensor_array_name,
+        "dtype": dtype_name(ta.dtype),
+        "layout": ta.layout,
+        "size": size,
+        "element_shape": ta.element_shape,
+        "dynamic_size": ta.dynamic_size,
+        "clear_after_read": ta.clear_after_read,
+        "identical_element_shapes": ta.identical_element_shapes,
+        "compression": blocks.compression_of(ta),
+        "grad_sources": ta.grad_sources(),
+        "flushed": blocks.is_flushed(ta),
+    }
+    if shards is not None:
+        facts |= _census(ta, shards, size)
+    return facts | {"attrs": attrs_of(ta)}
 
 
-def _census(snapshot: Snapshot) -> Facts:
+def attrs_of(ta: TensorArray) -> dict[str, Any]:
+    """Read the attrs in one step; `dict` would read the file again for each key."""
+    return cast(dict[str, Any], ta.attrs).copy()
+
+
+def _census(ta: TensorArray, shards: list[range], size: int) -> Facts:
     counts = np.zeros(DAMAGED + 1, np.int64)
     nbytes = stored_bytes = 0
-    ranges: dict[int, tuple[Array, Array]] = {}
-    for shard in snapshot.occupied_shards():
-        indices = snapshot.shard_indices(shard)
-        rows = snapshot.rows(indices[indices < snapshot.size], lenient=True)
-        counts += np.bincount(rows["state"], minlength=len(counts))
-        rows = rows[(rows["state"] != UNWRITTEN) & (rows["state"] != DAMAGED)]
-        nbytes += int(rows["nbytes"].sum())
-        stored_bytes += int(rows["length"].sum())
-        if len(rows):
-            _widen(ranges, snapshot, rows)
-    counts[UNWRITTEN] += snapshot.size - counts.sum()
+    ranges: dict[int, tuple[Array, Array]] = {}  # The least and the greatest dims of each rank.
+    for shard in shards:
+        found = blocks.describe(ta, as_index_array(shard), lenient=True)
+        counts += np.bincount(found.states, minlength=len(counts))
+        has_shape = (found.states != UNWRITTEN) & (found.states != DAMAGED)
+        nbytes += int(found.nbytes[has_shape].sum())
+        stored_bytes += int(found.stored_bytes[has_shape].sum())
+        for rank in np.unique(found.ranks[has_shape]).tolist():
+            own = found.dims[has_shape & (found.ranks == rank), :rank]
+            dims = np.vstack([own, *ranges.get(rank, ())])
+            ranges[rank] = dims.min(axis=0), dims.max(axis=0)
+    counts[UNWRITTEN] += size - counts.sum()
     return {
         "states": dict(zip((*STATE_NAMES, "damaged"), counts.tolist(), strict=True)),
         "shapes": [
@@ -67,30 +65,6 @@ def _census(snapshot: Snapshot) -> Facts:
         "nbytes": nbytes,
         "stored_bytes": stored_bytes,
     }
-
-
-def _widen(ranges: dict[int, tuple[Array, Array]], snapshot: Snapshot, rows: Rows) -> None:
-    """Keep, for each rank, the least and the greatest length of each axis."""
-    if not snapshot.geometry.ragged:
-        shape = np.array(snapshot.geometry.shape, np.int64)
-        ranges[len(shape)] = shape, shape
-        return
-    for rank in np.unique(rows["ndim"]).tolist():
-        dims = np.vstack([rows["shape"][rows["ndim"] == rank, :rank], *ranges.get(rank, ())])
-        ranges[rank] = dims.min(axis=0), dims.max(axis=0)
-
-
-def disk_bytes(handle: Handle) -> int:
-    """Count what the files really take, gradients included: a hole in a shard takes nothing."""
-    folder = handle.store.folder
-    if isinstance(folder, RemoteFolder):
-        replies = folder.perform(*(("head", folder.key(name)) for name in folder.names()))
-        return sum(size for size, _ in replies)
-    total = 0
-    for entry in Path(folder.location).rglob("*"):
-        with suppress(FileNotFoundError):  # A writer has renamed it since.
-            total += 512 * entry.lstat().st_blocks if entry.is_file() else 0
-    return total
 
 
 def labelled(facts: Facts) -> list[tuple[str, str]]:

@@ -5,21 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tastore._array.building import building, open_built
-from tastore._array.copying import check_options
-from tastore._array.handle import Handle
-from tastore._array.opening import new_manifest
+from tastore._array import assembly
 from tastore._array.tensor_array import TensorArray
-from tastore._array.values import as_values
-from tastore._array.writing import put_many
-from tastore._engine.commit import Commit
-from tastore._engine.snapshot import Snapshot
 from tastore._model.dtypes import Array
 from tastore._model.errors import InvalidArgumentError, TensorArrayError, storage_error
 from tastore._model.extras import progress_bar
 from tastore._model.locations import PathLike, StorageOptions, location_of
 from tastore._model.rows import Block
-from tastore._rules import put
+from tastore._model.shapes import PartialShape, as_partial_shape
 
 _LISTED_NAMES = 20
 
@@ -36,7 +29,7 @@ class Piece(NamedTuple):
 class Incoming:
     options: dict[str, Any]  # For `tastore.create`, unless the user says otherwise.
     count: int | None  # For the progress bar; a stream does not know it.
-    pieces: Callable[[Handle], Iterator[Piece]]  # Given the array that they go into.
+    pieces: Callable[[PartialShape], Iterator[Piece]]  # Given the new array's element shape.
 
 
 def import_array(
@@ -49,34 +42,19 @@ def import_array(
     **options: Any,
 ) -> TensorArray:
     """Build an array from `incoming`. It appears at `path` only once it is complete."""
-    check_options(location_of(path), options)
+    assembly.check_options(location_of(path), options)
     defaults = dict(incoming.options)
     if "element_shape" in options:  # Or a stacked source could not be made ragged by its shape.
         defaults.pop("identical_element_shapes", None)
-    manifest = new_manifest(location_of(path), **defaults | options)
-    may_grow = manifest.dynamic_size or options.get("size") is None
+    options = defaults | options
     with (
-        building(path, manifest, if_exists, storage_options) as target,
+        assembly.appending(path, options, if_exists, storage_options) as target,
         progress_bar(progress, "Importing", incoming.count) as advance,
     ):
-        start = 0
-        for length, values, present in incoming.pieces(target):
-            # Growing is a step of its own, since nulls at the end count in the size too.
-            target.store.change(_grow, target, start + length, may_grow)
-            if len(values):
-                indices = range(start, start + length) if present is None else start + present
-                converted = as_values(values, manifest.dtype, target.where)
-                target.store.change(put_many, target, indices, converted)
-            start += length
-            target.release(start)
-            advance(length)
-    return TensorArray._of(open_built(path, storage_options))
-
-
-def _grow(snapshot: Snapshot, target: Handle, size: int, may_grow: bool) -> None:
-    if size > snapshot.size:
-        put.check_index(target.where, size - 1, snapshot.size, may_grow, has_gradients=False)
-        Commit(snapshot, snapshot.header).finish(size)
+        for piece in incoming.pieces(as_partial_shape(options.get("element_shape"))):
+            target.add(*piece)
+            advance(piece.length)
+    return assembly.open_built(path, storage_options)
 
 
 def choose(where: str, noun: str, column: Any, names: Sequence[str], likely: Sequence[str]) -> str:

@@ -12,7 +12,7 @@ _CELL = 'style="text-align: left"'
 
 def summary_html(ta: TensorArray) -> str:
     try:
-        lines = labelled(gather_facts(ta._handle, _MAX_SHARDS))
+        lines = labelled(gather_facts(ta, _MAX_SHARDS))
     except (OSError, ValueError):  # Closed, deleted or damaged; the plain form says which.
         return f"<pre>{_as_html(repr(ta))}</pre>"
     rows = "".join(

@@ -12,11 +12,9 @@ from tastore._model.locations import PathLike
 
 
 def to_arrow(ta: TensorArray) -> pa.RecordBatchReader:
-    handle = ta._handle
-    attrs = handle.store.read_attrs()
-    field, size = handle.store.read(lambda state: (tensor_field(state, handle, attrs), state.size))
-    schema = pa.schema([field])
-    return pa.RecordBatchReader.from_batches(schema, record_batches(handle, schema, size))
+    size = len(ta)
+    schema = pa.schema([tensor_field(ta)])
+    return pa.RecordBatchReader.from_batches(schema, record_batches(ta, schema, size))
 
 
 def from_arrow(

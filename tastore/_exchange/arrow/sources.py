@@ -1,22 +1,21 @@
 """Where Arrow columns come from: objects in memory, streams, and Parquet and IPC files."""
 
 import itertools
+import mmap
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tastore._array.handle import Handle
 from tastore._array.tensor_array import TensorArray
 from tastore._exchange.arrow.column import Column, bounded_slices, is_importable, is_nested
 from tastore._exchange.arrow.values import COLUMN, VARIABLE_SHAPE_TENSOR
 from tastore._exchange.importing import Incoming, Piece, choose, reading
 from tastore._model.errors import DTypeError, InvalidArgumentError
 from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS
-from tastore._platform import system
+from tastore._model.shapes import PartialShape
 
 PARQUET_MAGIC, IPC_FILE_MAGIC, IPC_STREAM_MAGIC = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 _PARQUET_BUFFER_BYTES = 2**20
@@ -48,12 +47,12 @@ def incoming_tables(tables: Sequence[Table], column: Any, dtype: Any) -> Incomin
         with reading(table.where, table.kind):
             return Column(field, table.where, dtype)
 
-    def pieces(target: Handle) -> Iterator[Piece]:
+    def pieces(shape: PartialShape) -> Iterator[Piece]:
         for table in tables:
             start, rows = 0, decoder(table)
             for chunk in table.chunks(field.name):
                 for part in bounded_slices(chunk):
-                    yield rows.piece(part, start, target.manifest.element_shape)
+                    yield rows.piece(part, start, shape)
                     start += len(part)
 
     counts = [table.row_count for table in tables]
@@ -185,6 +184,11 @@ def _rows_within_budget(row_count: int, nbytes: int) -> int:
     return max(1, min(BLOCK_ROWS, BLOCK_BYTES * row_count // max(1, nbytes)))
 
 
+def _mapped(file: str) -> mmap.mmap:
+    with open(file, "rb") as stream:
+        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+
 def _table_of_ipc(file: str, is_stream: bool) -> Table:
     # Mapped, since one batch may be the whole file. Asking for one field would copy that.
     def opened(data: Any) -> Any:
@@ -192,7 +196,7 @@ def _table_of_ipc(file: str, is_stream: bool) -> Table:
 
     def chunks(name: str) -> Iterator[pa.Array]:
         with reading(file, "Arrow IPC"):
-            data = np.memmap(file, mode="r")
+            data = _mapped(file)
             reader = opened(data)
             if not is_stream:
                 reader = map(reader.get_batch, range(reader.num_record_batches))
@@ -200,8 +204,8 @@ def _table_of_ipc(file: str, is_stream: bool) -> Table:
                 column = batch.column(name)
                 column.validate(full=True)  # Arrow trusts offsets, and a bad one would crash it.
                 for chunk in bounded_slices(column):
-                    system.drop_pages(data)
+                    data.madvise(mmap.MADV_DONTNEED)
                     yield chunk
 
     with reading(file, "Arrow IPC"):
-        return Table(file, "Arrow IPC", opened(np.memmap(file, mode="r")).schema, None, chunks)
+        return Table(file, "Arrow IPC", opened(_mapped(file)).schema, None, chunks)

@@ -1,29 +1,19 @@
 """Computing a Dask array or bag into a new array. Each task builds whole shards by itself."""
 
-import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tastore._array.building import drafting, is_replacing
-from tastore._array.copying import check_options
-from tastore._array.opening import new_manifest
-from tastore._array.values import Listed, Source, Stacked, Values
-from tastore._array.writing import put_many
-from tastore._format.geometry import Geometry
-from tastore._format.manifest import Manifest
-from tastore._model.casting import convert, to_numpy
+from tastore._array import assembly
+from tastore._model.casting import to_numpy
 from tastore._model.dtypes import as_dtype, dtype_name
 from tastore._model.errors import DTypeError, InvalidArgumentError, ShapeError
 from tastore._model.extras import Advance, progress_bar, require
 from tastore._model.locations import PathLike, StorageOptions, location_of
-from tastore._model.rows import Header
 from tastore._model.shapes import Shape
-from tastore._publish.delivery import Site, assembling
-from tastore._publish.lifecycle import root_files
-from tastore._rules import put
+from tastore._rules.arguments import as_size
 
 
 class _Partition(NamedTuple):
@@ -37,24 +27,18 @@ class _Partition(NamedTuple):
 class _Writer:
     """What every task is given. Dask would look inside a tuple or a dataclass."""
 
-    def __init__(self, site: Site, where: str, manifest: Manifest, header: Header) -> None:
-        self._site, self._where, self._manifest, self._header = site, where, manifest, header
+    def __init__(self, shards: assembly.ShardWriter, where: str) -> None:
+        self._shards, self._where = shards, where
 
     def write_block(self, indices: range, block: Any) -> int:
-        source = Source(block, self._manifest.dtype, self._where)
-        return self._write(indices, Stacked(source))
+        count = len(block) if isinstance(block, list) else block.shape[0]
+        if count != len(indices):
+            raise _miscounted(self._where, count, len(indices))
+        self._shards.write(indices, block)
+        return count
 
     def write_items(self, indices: range, *pieces: list[Any]) -> int:
-        dtype = self._manifest.dtype
-        items = [convert(item, dtype, self._where) for item in chain.from_iterable(pieces)]
-        return self._write(indices, Listed(items))
-
-    def _write(self, indices: range, values: Values) -> int:
-        if len(values) != len(indices):
-            raise _miscounted(self._where, len(values), len(indices))
-        with drafting(self._site, self._where, self._manifest, self._header) as draft:
-            draft.store.change(put_many, draft, indices, values)
-        return len(indices)
+        return self.write_block(indices, list(chain.from_iterable(pieces)))
 
 
 def write_collection(
@@ -66,8 +50,8 @@ def write_collection(
     options: dict[str, Any],
 ) -> None:
     arrays, bags = require("dask.array", "dask"), require("dask.bag", "dask")
-    replace, where = is_replacing(if_exists), location_of(path)
-    check_options(where, options)
+    where = location_of(path)
+    assembly.check_options(where, options)
     if not isinstance(data, arrays.Array | bags.Bag):
         raise DTypeError(
             f"Cannot make {where} from a {type(data).__name__}: from_dask takes a Dask array or "
@@ -77,17 +61,14 @@ def write_collection(
     if not is_bag:
         options = _array_options(data, where) | options
     # Whatever can be refused without computing anything is refused first.
-    provisional: dict[str, Any] = {"dtype": bool} | options
-    uuid = new_manifest(where, **provisional).uuid
-    with assembling(where, uuid, replace, storage_options) as site:
+    with assembly.sharing(path, {"dtype": bool} | options, if_exists, storage_options) as target:
         plan = _BagPlan(data, where, options) if is_bag else _ArrayPlan(data, options)
-        manifest, header = _describe(plan, where, uuid)
-        per_shard = Geometry(manifest, header.element_shape).per_shard
-        writer = _Writer(site, where, manifest, header)
-        with progress_bar(progress, "Writing", plan.count) as advance:
-            _run(list(plan.tasks(writer, per_shard)) if plan.count else [], advance)
-        shards = range(-(-plan.count // per_shard))
-        site.commit(root_files(manifest, manifest.size, header, shards))
+        with (
+            target.filling(_sized_options(plan, where), plan.count, plan.first_shape) as shards,
+            progress_bar(progress, "Writing", plan.count) as advance,
+        ):
+            tasks = plan.tasks(_Writer(shards, where), shards.shard_length)
+            _run(list(tasks) if plan.count else [], advance)
 
 
 def _array_options(array: Any, where: str) -> dict[str, Any]:
@@ -195,24 +176,18 @@ def _ranges(count: int, step: int) -> Iterable[range]:
     return (range(start, min(count, start + step)) for start in range(0, count, step))
 
 
-def _describe(plan: _ArrayPlan | _BagPlan, where: str, uuid: str) -> tuple[Manifest, Header]:
-    """Settle all that tasks must agree on. Like `create`, it grows unless given a size."""
+def _sized_options(plan: _ArrayPlan | _BagPlan, where: str) -> dict[str, Any]:
+    """Like `create`, the array grows unless it is given a size."""
     options = dict(plan.options)
     if options.get("dynamic_size") is None:
         options["dynamic_size"] = options.get("size") is None
     if options.get("size") is None:
         options["size"] = plan.count
-    manifest = dataclasses.replace(new_manifest(where, **options), uuid=uuid)
-    if manifest.size < plan.count:
+    if (size := as_size(options["size"], where)) < plan.count:
         raise InvalidArgumentError(
-            f"Cannot make {where}: size={manifest.size} is less than the {plan.count} elements."
+            f"Cannot make {where}: size={size} is less than the {plan.count} elements."
         )
-    shape = manifest.element_shape
-    if plan.first_shape is not None:
-        put.check_shape(where, 0, plan.first_shape, shape)
-        put.check_storable(where, plan.first_shape, manifest.dtype, manifest.max_rank)
-        shape = plan.first_shape if manifest.identical_element_shapes else shape
-    return manifest, Header(shape)
+    return options
 
 
 def _run(tasks: Sequence[Any], advance: Advance) -> None:

@@ -8,8 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tastore._array import stored
-from tastore._array.handle import Handle
+from tastore._array import blocks, stored
 from tastore._array.tensor_array import TensorArray
 from tastore._exchange.arrow import sources as arrow_sources
 from tastore._exchange.files import arrow_files, npy_format, numpy_files, zarr_files
@@ -19,7 +18,6 @@ from tastore._model.dtypes import dtype_name, is_small_float
 from tastore._model.errors import InvalidArgumentError
 from tastore._model.extras import Advance, progress_bar
 from tastore._model.locations import is_url, local_location
-from tastore._publish.lifecycle import is_array
 
 _ZARR_MARKS = {"zarr.json", ".zarray", ".zgroup"}
 _ZIP_MAGIC = b"PK"
@@ -31,7 +29,7 @@ _TABLE_MAGICS = (
 
 
 class _Format(NamedTuple):
-    export: Callable[[Handle, int, Path, Advance], None]
+    export: Callable[[TensorArray, int, Path, Advance], None]
     kind: str = "a file"
     is_own_kind: IsOwnKind = Path.is_file
     is_numpy: bool = False
@@ -60,7 +58,7 @@ def import_file(source: str, path: str, column: str | None, **options: Any) -> T
     """Import a file or a folder, with the options of `tastore.from_arrow`."""
     location = _local(source, "import from")
     # As plain Zarr it would be only the last flush, with zeros for holes and bytes for tensors.
-    if os.path.isdir(location) and is_array(location):
+    if os.path.isdir(location) and blocks.is_array(location):
         refuse_column(location, column)
         return stored.copy(location, path, **options)
     if not is_url(path) and Path(local_location(path)) in Path(location).parents:
@@ -120,7 +118,7 @@ def _incoming_folder(folder: str, column: str | None, dtype: Any, opened: ExitSt
 
 def export_file(ta: TensorArray, target: str, force: bool, progress: bool) -> int:
     """Write the elements to `target`, in the format that its name asks for, and count them."""
-    handle, location = ta._handle, Path(_local(target, "export to"))
+    own, location = Path(ta.path), Path(_local(target, "export to"))
     suffix = Path(target).suffix.lower()
     is_folder = not suffix or target.endswith("/") or location.is_dir()
     format_ = _FORMATS.get(suffix, _FOLDER if is_folder else None)
@@ -129,13 +127,9 @@ def export_file(ta: TensorArray, target: str, force: bool, progress: bool) -> in
             f"Cannot tell the format of {target}. End it with {', '.join(_FORMATS)}, or with / "
             "for a folder of .npy files."
         )
-    if (
-        Path(handle.location) in location.parents
-        or location in Path(handle.location).parents
-        or not location.name
-    ):
+    if own in location.parents or location in own.parents or not location.name:
         raise InvalidArgumentError(
-            f"Cannot export {handle.where} to {location}: one lies inside the other. Choose "
+            f"Cannot export {blocks.name_of(ta)} to {location}: one lies inside the other. Choose "
             "another path."
         )
     size = len(ta)
@@ -143,7 +137,7 @@ def export_file(ta: TensorArray, target: str, force: bool, progress: bool) -> in
         staged_target(location, format_.kind, format_.is_own_kind, force) as staged,
         progress_bar(progress, "Exporting", size) as advance,
     ):
-        format_.export(handle, size, staged, advance)
+        format_.export(ta, size, staged, advance)
     if format_.is_numpy and is_small_float(ta.dtype):
         name = dtype_name(ta.dtype)
         message = (

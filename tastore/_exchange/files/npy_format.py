@@ -59,22 +59,20 @@ def read_whole(stream: IO[bytes], description: Description, where: str) -> Array
     return _read(stream, shape[::-1], dtype).T if fortran_order else _read(stream, shape, dtype)
 
 
-def read_blocks(stream: IO[bytes], description: Description, scratch: str) -> Iterator[Array]:
-    """Yield the array in blocks along axis 0. Fortran order may take its size in `scratch`."""
+def read_blocks(stream: IO[bytes], description: Description) -> Iterator[Array]:
+    """Yield the array in blocks along axis 0. Fortran order may need a temporary file."""
     (length, *tail), fortran_order, dtype = description
     row_bytes = math.prod(tail) * dtype.itemsize
     step = min(BLOCK_ROWS, max(1, BLOCK_BYTES // max(1, row_bytes)))
     if fortran_order and row_bytes > dtype.itemsize:
-        for band in _bands(stream, length, tuple(tail), dtype, scratch):
+        for band in _bands(stream, length, tuple(tail), dtype):
             yield from (band[start : start + step] for start in range(0, len(band), step))
     else:
         for start in range(0, length, step):
             yield _read(stream, (min(step, length - start), *tail), dtype)
 
 
-def _bands(
-    stream: IO[bytes], length: int, tail: Shape, dtype: DType, scratch: str
-) -> Iterator[Array]:
+def _bands(stream: IO[bytes], length: int, tail: Shape, dtype: DType) -> Iterator[Array]:
     """Turn columns into bands of rows in two passes, since a compressed stream cannot seek.
 
     The first pass deals each slab of columns out to the bands, each one stretch of a spill file.
@@ -86,7 +84,7 @@ def _bands(
         return
     bands = [(start, min(height, length - start)) for start in range(0, length, height)]
     per_slab = max(1, _TILE_BYTES // (length * dtype.itemsize))
-    with tempfile.TemporaryFile(dir=scratch) as spill:
+    with tempfile.TemporaryFile() as spill:
         for first in range(0, width, per_slab):
             if per_slab == 1:  # Even one column may be too long to hold.
                 tiles = (_read(stream, (rows,), dtype) for _, rows in bands)

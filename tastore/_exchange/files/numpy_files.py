@@ -9,8 +9,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
-from tastore._array.handle import Handle
-from tastore._exchange.exporting import blocks, check_complete, common_shape
+from tastore._array import blocks
+from tastore._array.tensor_array import TensorArray
+from tastore._exchange.exporting import check_complete, common_shape, value_blocks
 from tastore._exchange.files import npy_format
 from tastore._exchange.files.npy_format import Description
 from tastore._exchange.importing import Incoming, Piece, choose, pickled, reading
@@ -66,10 +67,10 @@ def incoming_rows(member: Member, dtype: Any) -> Incoming:
             f"Cannot import {member.where}: it is a scalar, but elements come from its first axis."
         )
 
-    def pieces(target: Handle) -> Iterator[Piece]:
+    def pieces(shape: PartialShape) -> Iterator[Piece]:
         with reading(member.where, ".npy"), member.open() as stream:
             description = npy_format.read_description(stream, member.size, member.where, dtype)
-            for block in npy_format.read_blocks(stream, description, target.location):
+            for block in npy_format.read_blocks(stream, description):
                 yield Piece(len(block), block)
 
     return Incoming({"dtype": _dtype(member, found), "element_shape": shape[1:]}, shape[0], pieces)
@@ -89,7 +90,7 @@ def incoming_elements(members: Sequence[Member], dtype: Any) -> Incoming:
             )
         shape = _loosened(shape, other)
 
-    def pieces(target: Handle) -> Iterator[Piece]:
+    def pieces(shape: PartialShape) -> Iterator[Piece]:
         pending: list[Array] = []
         nbytes = 0
         for member in members:
@@ -135,45 +136,45 @@ def incoming_archive(archive: zipfile.ZipFile, file: str, column: Any, dtype: An
     return incoming_rows(members[choose(file, "array", column, names, names)], dtype)
 
 
-def export_npy(handle: Handle, size: int, target: Path, advance: Advance) -> None:
+def export_npy(ta: TensorArray, size: int, target: Path, advance: Advance) -> None:
     with target.open("wb") as stream:
-        _write_stacked(handle, size, stream, advance)
+        _write_stacked(ta, size, stream, advance)
 
 
-def export_npz(handle: Handle, size: int, target: Path, advance: Advance) -> None:
+def export_npz(ta: TensorArray, size: int, target: Path, advance: Advance) -> None:
     with zipfile.ZipFile(target, "w") as archive:
-        if handle.manifest.layout == "stacked" or not size:
+        if ta.layout == "stacked" or not size:
             with archive.open("arr_0.npy", "w", force_zip64=True) as stream:
-                _write_stacked(handle, size, stream, advance)
+                _write_stacked(ta, size, stream, advance)
             return
         archive.comment = _ELEMENTS_MARK
-        for index, element in enumerate(_elements(handle, size, advance)):
+        for index, element in enumerate(_elements(ta, size, advance)):
             with archive.open(f"arr_{index}.npy", "w", force_zip64=True) as stream:
-                _write_element(handle, element, stream)
+                _write_element(ta, element, stream)
 
 
-def export_folder(handle: Handle, size: int, target: Path, advance: Advance) -> None:
+def export_folder(ta: TensorArray, size: int, target: Path, advance: Advance) -> None:
     target.mkdir()
     digits = len(str(size - 1))
-    for index, element in enumerate(_elements(handle, size, advance)):
+    for index, element in enumerate(_elements(ta, size, advance)):
         with (target / f"{index:0{digits}}.npy").open("wb") as stream:
-            _write_element(handle, element, stream)
+            _write_element(ta, element, stream)
 
 
-def _write_stacked(handle: Handle, size: int, stream: IO[bytes], advance: Advance) -> None:
-    shape = (size, *common_shape(handle, size))
-    dtype = npy_format.file_dtype(handle.manifest.dtype, blocks(handle, size), handle.where)
-    npy_format.write(stream, shape, dtype, _counted(blocks(handle, size), advance))
+def _write_stacked(ta: TensorArray, size: int, stream: IO[bytes], advance: Advance) -> None:
+    shape = (size, *common_shape(ta, size))
+    dtype = npy_format.file_dtype(ta.dtype, value_blocks(ta, size), blocks.name_of(ta))
+    npy_format.write(stream, shape, dtype, _counted(value_blocks(ta, size), advance))
 
 
-def _write_element(handle: Handle, element: Array, stream: IO[bytes]) -> None:
-    dtype = npy_format.file_dtype(handle.manifest.dtype, [element], handle.where)
+def _write_element(ta: TensorArray, element: Array, stream: IO[bytes]) -> None:
+    dtype = npy_format.file_dtype(ta.dtype, [element], blocks.name_of(ta))
     npy_format.write(stream, element.shape, dtype, [element])
 
 
-def _elements(handle: Handle, size: int, advance: Advance) -> Iterator[Array]:
-    check_complete(handle, size)
-    for block in _counted(blocks(handle, size), advance):
+def _elements(ta: TensorArray, size: int, advance: Advance) -> Iterator[Array]:
+    check_complete(ta, size)
+    for block in _counted(value_blocks(ta, size), advance):
         yield from elements_of(block)
 
 

@@ -1,13 +1,14 @@
 """Where an export goes: it appears whole or not at all, and replaces only its own kind."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from tastore._array import assembly
 from tastore._model.errors import ArrayExistsError, storage_error
-from tastore._platform import system
 
 IsOwnKind = Callable[[Path], bool]
 
@@ -18,21 +19,16 @@ def staged_target(target: Path, kind: str, is_own_kind: IsOwnKind, force: bool) 
     staged = target.with_name(f".tastore-{uuid.uuid4().hex}.tmp")
     try:
         _check_vacant(target, kind, is_own_kind, force)
-        system.make_folder(str(target.parent))
+        target.parent.mkdir(parents=True, exist_ok=True)
         yield staged
         _check_vacant(target, kind, is_own_kind, force)  # An export can take hours.
-        if staged.is_file():  # Or a power cut could leave neither the old file nor the new one.
-            system.sync(system.Descriptor(str(staged)))
-        if target.is_dir():
-            system.exchange(str(staged), str(target))
-        else:
-            system.rename(str(staged), str(target))
+        assembly.put_in_place(str(staged), str(target))
     except OSError as error:
         raise storage_error(error, str(target)) from None
     finally:
         if os.path.isfile(staged):
-            system.remove_file(str(staged))
-        system.remove_folder(str(staged))
+            staged.unlink()
+        shutil.rmtree(staged, ignore_errors=True)
 
 
 def _check_vacant(target: Path, kind: str, is_own_kind: IsOwnKind, force: bool) -> None:

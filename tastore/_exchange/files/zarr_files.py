@@ -13,12 +13,11 @@ import numpy as np
 import zarr
 import zarr.storage
 
-from tastore._array.attrs import as_attrs
-from tastore._array.handle import Handle
-from tastore._array.streaming import read_block
+from tastore._array import assembly, blocks
+from tastore._array.tensor_array import TensorArray
 from tastore._exchange.exporting import common_shape
+from tastore._exchange.facts import attrs_of
 from tastore._exchange.importing import Incoming, Piece, choose, pickled, reading, refuse_column
-from tastore._format.zarr import ZARR_JSON
 from tastore._model.dtypes import (
     BYTES,
     SMALL_FLOATS,
@@ -31,7 +30,7 @@ from tastore._model.dtypes import (
 from tastore._model.errors import DTypeError, ShapeError
 from tastore._model.extras import Advance
 from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS
-from tastore._publish.lifecycle import is_array
+from tastore._model.shapes import PartialShape
 
 _OWN_ATTRIBUTE = "tastore"
 _PICKLE_CODEC = re.compile(r"""["'](numcodecs\.)?pickle["']""")
@@ -41,10 +40,10 @@ _TEXT_ITEM_BYTES = 1024  # A guess: the length of Zarr's text is known only once
 
 def is_plain_array(folder: Path) -> bool:
     """Tell a Zarr array from a group, which may hold anything, and from a tastore array."""
-    if not folder.is_dir() or is_array(str(folder)):
+    if not folder.is_dir() or blocks.is_array(str(folder)):
         return False
     try:
-        return bool(json.loads((folder / ZARR_JSON).read_bytes())["node_type"] == "array")
+        return bool(json.loads((folder / "zarr.json").read_bytes())["node_type"] == "array")
     except (OSError, ValueError, LookupError, TypeError):
         return (folder / ".zarray").is_file()
 
@@ -69,7 +68,7 @@ def incoming_zarr(location: str, column: Any) -> Incoming:
     step = height * max(1, min(BLOCK_BYTES // row_bytes, BLOCK_ROWS) // max(1, height))
     step = max(1, min(step, _MAX_READ_BYTES // row_bytes))
 
-    def pieces(target: Handle) -> Iterator[Piece]:
+    def pieces(shape: PartialShape) -> Iterator[Piece]:
         with reading(location, "Zarr"):
             for start in range(0, length, step):
                 block = np.asarray(array[start : start + step])
@@ -122,16 +121,16 @@ def _storable(attrs: dict[str, Any], location: str) -> dict[str, Any]:
     kept: dict[str, Any] = {}
     for key, value in attrs.items():
         try:
-            kept |= as_attrs({key: value}, location)
+            kept |= assembly.as_attrs({key: value}, location)
         except DTypeError:
             message = f"The attribute {key!r} of {location} is not valid JSON, and was left out."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
     return kept
 
 
-def export_zarr(handle: Handle, size: int, target: Path, advance: Advance) -> None:
-    shape, dtype = common_shape(handle, size), handle.manifest.dtype
-    attrs = handle.store.read_attrs()
+def export_zarr(ta: TensorArray, size: int, target: Path, advance: Advance) -> None:
+    shape, dtype = common_shape(ta, size), ta.dtype
+    attrs = attrs_of(ta)
     stored = np.dtype(f"u{dtype.itemsize}") if is_small_float(dtype) else dtype
     if stored != dtype:
         attrs[_OWN_ATTRIBUTE] = {"dtype": dtype_name(dtype)}
@@ -152,7 +151,7 @@ def export_zarr(handle: Handle, size: int, target: Path, advance: Advance) -> No
             ).result()
         for start in range(0, size, step):
             stop = min(size, start + step)
-            block = read_block(handle, range(start, stop))
+            block = blocks.read_block(ta, range(start, stop))
             values = np.stack(block) if isinstance(block, list) else block
             if values.size:
                 values = values if stored == dtype else values.view(stored)

@@ -1,0 +1,150 @@
+"""The one way for exchange to make an array: from blocks, out of sight until it is complete.
+
+`options` are always those of `tastore.create`, without its ``if_exists``.
+"""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tastore._array import building
+from tastore._array.attrs import as_attrs
+from tastore._array.copying import check_options
+from tastore._array.opening import new_manifest
+from tastore._array.tensor_array import TensorArray
+from tastore._array.values import as_values
+from tastore._array.writing import put_many
+from tastore._engine.commit import Commit
+from tastore._engine.snapshot import Snapshot
+from tastore._format.codec import COMPRESSIONS
+from tastore._format.geometry import Geometry
+from tastore._format.manifest import Manifest
+from tastore._model.dtypes import Array
+from tastore._model.locations import PathLike, StorageOptions, location_of
+from tastore._model.rows import Block, Header
+from tastore._model.shapes import Shape
+from tastore._platform import system
+from tastore._publish import delivery
+from tastore._publish.lifecycle import root_files
+from tastore._rules import put
+
+__all__ = [
+    "COMPRESSIONS",
+    "Appender",
+    "ShardWriter",
+    "SharedArray",
+    "appending",
+    "as_attrs",
+    "check_options",
+    "open_built",
+    "put_in_place",
+    "sharing",
+]
+
+
+class Appender:
+    """A hidden array that one process fills from its first element on."""
+
+    def __init__(self, draft: building.Draft, may_grow: bool) -> None:
+        self._draft, self._may_grow, self._count = draft, may_grow, 0
+
+    def add(self, length: int, values: Block, present: Array | None = None) -> None:
+        """Add `length` elements. `values`, which are cast, are of all or of those at `present`."""
+        draft, start, stop = self._draft, self._count, self._count + length
+        # Growing is a step of its own, since unwritten elements at the end count in the size too.
+        draft.store.change(self._grow, stop)
+        if len(values):
+            indices = range(start, stop) if present is None else start + present
+            converted = as_values(values, draft.manifest.dtype, draft.where)
+            draft.store.change(put_many, draft, indices, converted)
+        self._count = stop
+        draft.release(stop)
+
+    def _grow(self, snapshot: Snapshot, size: int) -> None:
+        if size > snapshot.size:
+            put.check_index(self._draft.where, size - 1, snapshot.size, self._may_grow, False)
+            Commit(snapshot, snapshot.header).finish(size)
+
+
+@contextmanager
+def appending(
+    path: PathLike, options: dict[str, Any], if_exists: str, storage_options: StorageOptions
+) -> Iterator[Appender]:
+    """Yield a hidden array, which goes to `path` if the block succeeds.
+
+    Without a ``size`` it grows while it is built, even if it may not afterwards.
+    """
+    manifest = new_manifest(location_of(path), **options)
+    with building.building(path, manifest, if_exists, storage_options) as draft:
+        yield Appender(draft, manifest.dynamic_size or options.get("size") is None)
+
+
+class ShardWriter:
+    """What writes whole shards of a `SharedArray`, in any process. It pickles.
+
+    It is a plain class, since Dask would look inside a tuple or a dataclass.
+    """
+
+    def __init__(self, site: delivery.Site, where: str, manifest: Manifest, header: Header) -> None:
+        self._site, self._where, self._manifest, self._header = site, where, manifest, header
+        self.shard_length = Geometry(manifest, header.element_shape).per_shard
+
+    def write(self, indices: range, values: Any) -> None:
+        """Cast and write all that the shards of `indices` will hold. It may be repeated."""
+        converted = as_values(values, self._manifest.dtype, self._where)
+        with building.drafting(self._site, self._where, self._manifest, self._header) as draft:
+            draft.store.change(put_many, draft, indices, converted)
+
+
+class SharedArray:
+    """A hidden array that many processes fill, each with whole shards."""
+
+    def __init__(self, site: delivery.Site, where: str, uuid: str) -> None:
+        self._site, self._where, self._uuid = site, where, uuid
+
+    @contextmanager
+    def filling(
+        self, options: dict[str, Any], count: int, first_shape: Shape | None
+    ) -> Iterator[ShardWriter]:
+        """Yield the writer, with which the block must write the first `count` elements."""
+        manifest = dataclasses.replace(new_manifest(self._where, **options), uuid=self._uuid)
+        shape = manifest.element_shape
+        if first_shape is not None:
+            put.check_shape(self._where, 0, first_shape, shape)
+            put.check_storable(self._where, first_shape, manifest.dtype, manifest.max_rank)
+            shape = first_shape if manifest.identical_element_shapes else shape
+        writer = ShardWriter(self._site, self._where, manifest, Header(shape))
+        yield writer
+        shards = range(-(-count // writer.shard_length))
+        self._site.commit(root_files(manifest, manifest.size, Header(shape), shards))
+
+
+@contextmanager
+def sharing(
+    path: PathLike, options: dict[str, Any], if_exists: str, storage_options: StorageOptions
+) -> Iterator[SharedArray]:
+    """Yield a hidden array, which the block must fill once. It then goes to `path`.
+
+    Bad `options`, as far as they are known yet, and an occupied `path` are refused at once.
+    """
+    replace, where = building.is_replacing(if_exists), location_of(path)
+    uuid = new_manifest(where, **options).uuid
+    with delivery.assembling(where, uuid, replace, storage_options) as site:
+        yield SharedArray(site, where, uuid)
+
+
+def open_built(path: PathLike, storage_options: StorageOptions) -> TensorArray:
+    """Open an array that has just been made: for writing, unless it is at a URL."""
+    return TensorArray._of(building.open_built(path, storage_options))
+
+
+def put_in_place(staged: str, target: str) -> None:
+    """Move a finished file or folder to `target`. A folder that was there is left at `staged`."""
+    if os.path.isfile(staged):  # Or a power cut could leave neither the old file nor the new one.
+        system.sync(system.Descriptor(staged))
+    if os.path.isdir(target):
+        system.exchange(staged, target)
+    else:
+        system.rename(staged, target)

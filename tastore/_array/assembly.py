@@ -16,14 +16,16 @@ from tastore._array.opening import new_manifest
 from tastore._array.tensor_array import TensorArray
 from tastore._array.values import as_values
 from tastore._array.writing import put_many
-from tastore._engine.commit import Commit
-from tastore._engine.snapshot import Snapshot
-from tastore._format.codec import COMPRESSIONS
+from tastore._engine.transaction import Transaction
+from tastore._engine.view import View
 from tastore._format.geometry import Geometry
 from tastore._format.manifest import Manifest
+from tastore._format.notes import Base, ListedShards
 from tastore._model.dtypes import Array
+from tastore._model.entries import Header
+from tastore._model.fields import COMPRESSIONS
+from tastore._model.indices import Block
 from tastore._model.locations import PathLike, StorageOptions, location_of
-from tastore._model.rows import Block, Header
 from tastore._model.shapes import Shape
 from tastore._platform import system
 from tastore._publish import delivery
@@ -62,10 +64,10 @@ class Appender:
         self._count = stop
         draft.release(stop)
 
-    def _grow(self, snapshot: Snapshot, size: int) -> None:
-        if size > snapshot.size:
-            put.check_index(self._draft.where, size - 1, snapshot.size, self._may_grow, False)
-            Commit(snapshot, snapshot.header).finish(size)
+    def _grow(self, view: View, size: int) -> None:
+        if size > view.size:
+            put.check_index(self._draft.where, size - 1, view.size, self._may_grow, False)
+            Transaction(view).commit(size)
 
 
 @contextmanager
@@ -117,8 +119,8 @@ class SharedArray:
             shape = first_shape if manifest.identical_element_shapes else shape
         writer = ShardWriter(self._site, self._where, manifest, Header(shape))
         yield writer
-        shards = range(-(-count // writer.shard_length))
-        self._site.commit(root_files(manifest, manifest.size, Header(shape), shards))
+        shards = ListedShards.of(range(-(-count // writer.shard_length)))
+        self._site.commit(root_files(manifest, Base(manifest.size, [Header(shape)], [shards])))
 
 
 @contextmanager

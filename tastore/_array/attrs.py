@@ -1,6 +1,6 @@
 """The user's metadata."""
 
-import dataclasses
+import copy
 import json
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -8,13 +8,8 @@ from typing import Any
 import numpy as np
 
 from tastore._array.handle import Handle
-from tastore._engine.commit import Commit, local_folder
-from tastore._engine.flush import sync_log
-from tastore._engine.snapshot import Snapshot
-from tastore._format.manifest import write_manifest
 from tastore._model.errors import DTypeError, InvalidArgumentError
 from tastore._model.limits import MAX_ATTRS_BYTES
-from tastore._publish.recognition import find_manifest
 
 
 def as_attrs(attrs: Any, where: str) -> dict[str, Any]:
@@ -45,25 +40,25 @@ def _plain(value: Any) -> Any:
 
 
 class Attrs(MutableMapping[str, Any]):
-    """A live view. Each change is saved at once; values are copies, so assign to change one."""
+    """The user's metadata, live. Each change is saved at once; values are copies, so assign to change one."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
 
     def copy(self) -> dict[str, Any]:
-        return self._handle.store.read_attrs()
+        return copy.deepcopy(self._handle.attrs())
 
     def __getitem__(self, key: str) -> Any:
-        return self.copy()[key]
+        return copy.deepcopy(self._handle.attrs()[key])
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.copy())
+        return iter(self._handle.attrs())
 
     def __len__(self) -> int:
-        return len(self.copy())
+        return len(self._handle.attrs())
 
     def __repr__(self) -> str:
-        return repr(self.copy())
+        return repr(self._handle.attrs())
 
     def __setitem__(self, key: str, value: Any) -> None:
         self.update({key: value})
@@ -77,15 +72,8 @@ class Attrs(MutableMapping[str, Any]):
         self._edit(lambda attrs: attrs.update(changes))
 
     def _edit(self, edit: Callable[[dict[str, Any]], object]) -> None:
-        def save(snapshot: Snapshot) -> None:
-            manifest = find_manifest(snapshot.folder)
-            edit(manifest.attrs)
-            attrs = as_attrs(manifest.attrs, self._handle.where)
-            # First, so that whatever happens next, a flush brings zarr.json up to date.
-            Commit(snapshot, snapshot.header).finish(snapshot.size, noted=True)
-            folder = local_folder(snapshot)
-            sync_log(snapshot)
-            write_manifest(folder, dataclasses.replace(manifest, attrs=attrs))
-            folder.sync_entries()
+        def edited(attrs: dict[str, Any]) -> dict[str, Any]:
+            edit(attrs)
+            return as_attrs(attrs, self._handle.where)
 
-        self._handle.writable_store.change(save)
+        self._handle.writable_store.edit_attrs(edited)

@@ -12,13 +12,14 @@ from urllib.parse import quote
 
 import numpy as np
 
-from tastore._array import looking, opening, streaming
-from tastore._array.looking import selects_many, split_key
+from tastore._array import indexing, opening, streaming
+from tastore._array.indexing import selects_many, split_key
 from tastore._array.tensor_array import TensorArray
-from tastore._engine.snapshot import Snapshot
+from tastore._engine.view import View
 from tastore._folders.objects.folder import RemoteFolder
 from tastore._model.dtypes import Array
-from tastore._model.rows import WRITTEN, ZERO, Block, Indices
+from tastore._model.entries import WRITTEN, ZERO
+from tastore._model.indices import Block, Indices
 from tastore._publish.lifecycle import is_array
 
 __all__ = [
@@ -74,12 +75,12 @@ def reads_clear(ta: TensorArray) -> bool:
 
 def resolve(ta: TensorArray, key: Any) -> Indices:
     """Turn a slice, a mask or indices that may count from the end into plain indices."""
-    return looking.resolve(ta._handle, key, len(ta))
+    return indexing.resolve(name_of(ta), indexing.as_key(name_of(ta), key), len(ta))
 
 
 def read_element(ta: TensorArray, index: int) -> Array:
     """Return ``ta[index]``."""
-    return looking.read_unmapped(ta._handle, index)
+    return ta._handle.read(lambda view: indexing.one(view, ta._handle, index, mapped=False))
 
 
 def read_block(ta: TensorArray, indices: Indices) -> Block:
@@ -90,46 +91,43 @@ def read_block(ta: TensorArray, indices: Indices) -> Block:
 def read_present(ta: TensorArray, indices: Array) -> tuple[Array, Block]:
     """Return a mask of the elements that have a value, and those values, from one state."""
 
-    def read(snapshot: Snapshot) -> tuple[Array, Block]:
-        present = _describe(snapshot, indices, lenient=False).has_value
-        return present, looking.look(snapshot, ta._handle, indices[present], streaming=True)
+    def read(view: View) -> tuple[Array, Block]:
+        present = _describe(view, indices, lenient=False).has_value
+        return present, indexing.many(view, ta._handle, indices[present], streaming=True)
 
-    return ta._handle.store.read(read)
+    return ta._handle.read(read)
 
 
 def describe(ta: TensorArray, indices: Array, lenient: bool = False) -> Descriptions:
     """Read no values. If `lenient`, a damaged entry is the state DAMAGED and not an error."""
-    return ta._handle.store.read(lambda snapshot: _describe(snapshot, indices, lenient))
+    return ta._handle.read(lambda view: _describe(view, indices, lenient))
 
 
-def _describe(snapshot: Snapshot, indices: Array, lenient: bool) -> Descriptions:
-    rows, shape = snapshot.rows(indices, lenient), snapshot.geometry.shape
-    ranks, dims = rows["ndim"], rows["shape"]
-    if not snapshot.geometry.ragged:
-        ranks = np.full(len(rows), len(shape))
-        dims = np.broadcast_to(np.array(shape, np.int64), (len(rows), len(shape)))
-    return Descriptions(rows["state"], ranks, dims, rows["nbytes"], rows["length"])
+def _describe(view: View, indices: Array, lenient: bool) -> Descriptions:
+    entries = view.entries(indices, lenient)
+    ranks, dims = view.geometry.ranks_and_dims(entries)
+    return Descriptions(entries["state"], ranks, dims, entries["nbytes"], entries["length"])
 
 
 def shard_length(ta: TensorArray) -> int:
     """Count the elements of a whole shard. It is a power of two."""
-    return ta._handle.store.current().per_shard
+    return ta._handle.current().geometry.per_shard
 
 
 def occupied_shards(ta: TensorArray, limit: int | None = None) -> list[range] | None:
     """Return the indices of each shard that is not all unwritten, or None if over `limit` are."""
 
-    def find(snapshot: Snapshot) -> list[range] | None:
-        step = snapshot.per_shard
-        zeros = sum(stop - first for first, stop in snapshot.manifest.zero_runs)
-        if limit is not None and max(snapshot.shard_count, zeros // step) > limit:
+    def find(view: View) -> list[range] | None:
+        step = view.geometry.per_shard
+        zeros = sum(stop - first for first, stop in view.column.manifest.zero_runs)
+        if limit is not None and max(view.column.listed_count, zeros // step) > limit:
             return None  # Without listing them.
-        starts = [shard * step for shard in snapshot.occupied_shards()]
+        starts = [shard * step for shard in view.occupied_shards()]
         if limit is not None and len(starts) > limit:
             return None
-        return [range(start, min(snapshot.size, start + step)) for start in starts]
+        return [range(start, min(view.size, start + step)) for start in starts]
 
-    return ta._handle.store.read(find)
+    return ta._handle.read(find)
 
 
 def compression_of(ta: TensorArray) -> str | None:
@@ -138,12 +136,12 @@ def compression_of(ta: TensorArray) -> str | None:
 
 def is_flushed(ta: TensorArray) -> bool:
     """Tell whether stock Zarr readers see every change."""
-    return ta._handle.store.current().is_flushed()
+    return ta._handle.current().is_flushed
 
 
 def disk_bytes(ta: TensorArray) -> int:
     """Count what the files really take, gradients included: a hole in a shard takes nothing."""
-    folder = ta._handle.store.folder
+    folder = ta._handle.current().column.folder
     if isinstance(folder, RemoteFolder):
         replies = folder.perform(*(("head", folder.key(name)) for name in folder.names()))
         return sum(size for size, _ in replies)
@@ -156,7 +154,7 @@ def disk_bytes(ta: TensorArray) -> int:
 
 def object_store(ta: TensorArray) -> Any:
     """Return an obstore client whose root is the array, or None if that is on a local disk."""
-    folder = ta._handle.store.folder
+    folder = ta._handle.current().column.folder
     if not isinstance(folder, RemoteFolder):
         return None
     return folder.bucket.obstore_client(folder.location, quote(folder.prefix))
@@ -165,7 +163,7 @@ def object_store(ta: TensorArray) -> Any:
 def reopener(ta: TensorArray) -> Callable[[], TensorArray]:
     """Return a function that pickles, and opens this very array read-only."""
     handle = ta._handle
-    return functools.partial(_reopen, handle.location, handle.storage_options, handle.manifest.uuid)
+    return functools.partial(_reopen, handle.location, handle.storage_options, handle.uuid)
 
 
 def _reopen(location: str, storage_options: Any, uuid: str) -> TensorArray:

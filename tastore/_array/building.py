@@ -1,53 +1,61 @@
 """Building an array out of sight, so that it appears whole or not at all."""
 
+import operator
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tastore._array.handle import Handle
-from tastore._array.opening import check_choice, open_stored, start_array
-from tastore._engine.commit import local_folder
+from tastore._array.opening import open_stored, start_store
 from tastore._engine.store import Store
+from tastore._folders.recognition import read_manifest
 from tastore._format.geometry import index_name
-from tastore._format.manifest import Manifest, read_manifest
+from tastore._format.manifest import StoreManifest
+from tastore._model.entries import Header
 from tastore._model.errors import storage_error
+from tastore._model.fields import check_choice
 from tastore._model.limits import MAX_SIZE
 from tastore._model.locations import PathLike, StorageOptions, is_url, location_of
-from tastore._model.rows import Header
 from tastore._publish.delivery import Site, assembling
 from tastore._publish.lifecycle import root_files, staging
 
 
 class Draft(Handle):
-    """A writable handle on an array that nobody else sees yet."""
+    """A writable handle on an array, or records, that nobody else sees yet."""
 
     def __init__(self, store: Store, where: str, site: Site | None = None) -> None:
         super().__init__(store, writable=True)
         self.where = where
         self._site = site
-        self._released_shards = 0
+        self._released = [0] * len(store.manifest.columns)  # Shards, for each column.
 
     def release(self, stop: int) -> None:
         """Promise not to touch the elements before `stop` again.
 
         If the array is bound for elsewhere, their whole shards go there now and free the disk.
         """
-        first, limit = self._released_shards, stop // self.store.current().per_shard
-        if self._site is None or limit <= first:
+        if self._site is None:
+            return
+        limits = [stop // column.geometry.per_shard for column in self.current().columns()]
+        if not any(map(operator.gt, limits, self._released)):
             return
         self.flush()
-        snapshot = self.store.current()
-        for shard in snapshot.shards():
-            if first <= shard < limit:
-                names = [snapshot.geometry.shard_name(shard), index_name(shard)]
-                # A shard whose elements have no bytes has only an index.
-                present = [name for name in names if os.path.exists(f"{self.location}/{name}")]
-                self._site.deliver(self.location, present)
-        self._released_shards = limit
+        columns, folders = self.current().columns(), self.store.manifest.column_folders
+        for column, folder, first, limit in zip(
+            columns, folders, self._released, limits, strict=True
+        ):
+            for shard in column.shards():
+                if first <= shard < limit:
+                    names = column.geometry.shard_name(shard), index_name(shard)
+                    # A shard whose elements have no bytes has only an index.
+                    paths = [os.path.join(folder, name) for name in names]
+                    present = [one for one in paths if os.path.exists(f"{self.location}/{one}")]
+                    self._site.deliver(self.location, present)
+        self._released = limits
 
     def release_all(self) -> None:
-        self.release(MAX_SIZE + self.store.current().per_shard)
+        self.release(2 * MAX_SIZE)
 
 
 def is_replacing(if_exists: str) -> bool:
@@ -57,7 +65,7 @@ def is_replacing(if_exists: str) -> bool:
 
 @contextmanager
 def building(
-    path: PathLike, manifest: Manifest, if_exists: str, storage_options: StorageOptions = None
+    path: PathLike, manifest: StoreManifest, if_exists: str, storage_options: StorageOptions = None
 ) -> Iterator[Draft]:
     """Yield a writable handle on a hidden array, which goes to `path` if the block succeeds.
 
@@ -67,31 +75,29 @@ def building(
     replace, location = is_replacing(if_exists), location_of(path)
     if not is_url(location):
         with staging(location, replace) as staged:
-            draft = Draft(start_array(staged, manifest), location)
+            draft = Draft(start_store(staged, manifest), location)
             yield draft
             draft.close()
         return
     with assembling(location, manifest.uuid, replace, storage_options) as site:
         with drafting(site, location, manifest) as draft:
             yield draft
-            last = draft.store.current()
+            draft.flush()
             # The manifest as it is now, since the block may have set attrs.
-            files = root_files(read_manifest(last.folder), last.size, last.header, last.shards())
+            base = draft.current().log.base._replace(history=())
+            files = root_files(read_manifest(draft.store.folder), base)
         site.commit(files)
 
 
 @contextmanager
 def drafting(
-    site: Site, where: str, manifest: Manifest, header: Header | None = None
+    site: Site, where: str, manifest: StoreManifest, header: Header | None = None
 ) -> Iterator[Draft]:
     """Yield a private local array. The shards that the block writes in it go to `site`."""
     try:
         with tempfile.TemporaryDirectory(prefix="tastore-") as private:
-            store = start_array(private, manifest, header)
             # It is of no use after a power cut; the site makes what it is given durable.
-            local_folder(store.snapshot).durable = False
-            store.folder = store.snapshot.folder.reopened()
-            draft = Draft(store, where, site)
+            draft = Draft(start_store(private, manifest, header, durable=False), where, site)
             yield draft
             draft.release_all()
             draft.close()

@@ -1,35 +1,30 @@
 """Copying the elements of one array into a new one."""
 
-from typing import Any
+import dataclasses
+import functools
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tastore._array import indexing, streaming
+from tastore._array.attrs import as_attrs
 from tastore._array.building import Draft
 from tastore._array.handle import Handle
-from tastore._array.looking import look
-from tastore._array.opening import new_manifest, open_stored
+from tastore._array.opening import is_records, new_manifest, open_stored
 from tastore._array.values import as_values
-from tastore._array.writing import header_after, put_many
-from tastore._engine.commit import Commit
-from tastore._engine.rescue.salvage import salvage
-from tastore._engine.snapshot import Snapshot
+from tastore._array.writing import header_after, put_blocks
+from tastore._engine.rescue import salvage
+from tastore._engine.transaction import Transaction
+from tastore._engine.view import View
 from tastore._folders.location import locate
-from tastore._format.manifest import Manifest
+from tastore._format.manifest import RecordsManifest, StoreManifest, new_uuid
+from tastore._model.dtypes import Array
+from tastore._model.entries import CLEARED, WRITTEN, ZERO, blank_entries, set_shapes
 from tastore._model.errors import ArrayNotFoundError, CorruptionError, InvalidArgumentError
 from tastore._model.extras import Advance
+from tastore._model.fields import Field
+from tastore._model.indices import Block
 from tastore._model.locations import PathLike, StorageOptions
-from tastore._model.rows import (
-    CLEARED,
-    DAMAGED,
-    WRITTEN,
-    ZERO,
-    Block,
-    Rows,
-    as_tuples,
-    blank_rows,
-    set_shapes,
-    spans,
-)
 from tastore._model.shapes import Shape
 
 _OPTIONS = (
@@ -63,99 +58,141 @@ def open_source(
         if not skip_damaged:
             raise
         if isinstance(source, Handle):
-            folder, uuid = source.store.folder.reopened(), source.manifest.uuid
+            folder, uuid = source.store.folder.reopened(), source.store.manifest.uuid
         else:
             folder, uuid = locate(source, False, storage_options), None
         salvaged = salvage(folder)
         if salvaged is None or uuid not in (None, salvaged[0].manifest.uuid):
             raise
-        return Handle(salvaged[0], writable=False), salvaged[1]
+        return Handle(
+            salvaged[0], False, field=source.field if isinstance(source, Handle) else None
+        ), salvaged[1]
     return handle, []
 
 
-def manifest_of_copy(source: Handle, where: str, options: dict[str, Any]) -> Manifest:
-    """Describe a copy that is like `source`, but for `options`."""
+def manifest_of_copy(
+    source: Handle, view: View, where: str, options: dict[str, Any]
+) -> StoreManifest:
+    """Describe a copy that is like `source` at `view`, but for `options`."""
+    original = source.store.manifest
+    if isinstance(original, RecordsManifest) and source.field is None:
+        return _manifest_of_records(original, source.attrs(), view.size, where, options)
     check_options(where, options)
-    snapshot, manifest = source.store.current(), source.manifest
+    manifest = source.manifest
     inherited = {name: getattr(manifest, name) for name in _OPTIONS}
-    inherited["size"] = snapshot.size
-    inherited["attrs"] = source.store.read_attrs()
+    inherited |= {"size": view.size, "attrs": source.attrs()}
     # Clearing is what a temporary array does by default, and a copy is made to be kept.
     inherited["clear_after_read"] &= not manifest.temporary
     if manifest.layout == "stacked":
-        inherited["element_shape"] = snapshot.header.element_shape
+        inherited["element_shape"] = view.header.element_shape
     if "element_shape" in options:  # Or a stacked array could not be made ragged by its shape.
         inherited["identical_element_shapes"] = False
     if options.get("size", 0) is None:
-        options = options | {"size": snapshot.size}
+        options = options | {"size": view.size}
     copy = new_manifest(where, **inherited | options)
-    if copy.size < snapshot.size:
+    if copy.size < view.size:
         raise InvalidArgumentError(
             f"Cannot copy {source.where} to {where}: size={copy.size} is less than its "
-            f"{snapshot.size} elements."
+            f"{view.size} elements."
         )
     return copy
 
 
-def copy_elements(
-    source: Handle, target: Draft, indices: range, skip_damaged: bool, advance: Advance
-) -> list[int]:
-    """Copy those elements with their states, block by block. Return the ones left out."""
-    skipped: list[int] = []
-    per_shard = source.store.current().per_shard
-    done = indices.start
-    for shard in source.store.read(Snapshot.occupied_shards):
-        first, stop = (
-            max(indices.start, shard * per_shard),
-            min(indices.stop, (shard + 1) * per_shard),
+def _manifest_of_records(
+    original: RecordsManifest, attrs: dict[str, Any], size: int, where: str, options: dict[str, Any]
+) -> RecordsManifest:
+    if unknown := sorted(set(options) - {"compression", "attrs"}):
+        raise InvalidArgumentError(
+            f"Cannot make {where}: unknown options {unknown}. A copy of records takes compression, "
+            "for all its fields, and attrs."
         )
-        if first >= stop:
-            continue
-        members = np.arange(first, stop)
-        nbytes = source.store.current().rows(members, lenient=True)["nbytes"]
-        for span in spans(nbytes):
-            skipped += _copy_block(source, target, members[span], skip_damaged)
-            advance(first + span.stop - done)
-            done = first + span.stop
-            target.release(done)
-    advance(indices.stop - done)
+    fields = {
+        name: Field(f.dtype, f.element_shape, compression=options.get("compression", f.compression))
+        for name, f in original.fields.items()
+    }
+    attrs = as_attrs(options.get("attrs", attrs) or {}, where)
+    return dataclasses.replace(
+        original, fields=fields, created_attrs=attrs, attrs=attrs, uuid=new_uuid()
+    )
+
+
+class _Part(NamedTuple):
+    """One column of a block of elements: the values of the written ones, and the others' shapes."""
+
+    written: Array
+    values: Block
+    valueless: Array  # The entries of those that are zero or cleared.
+    shapes: list[Shape]
+
+
+def copy_elements(
+    sources: list[Handle], target: Draft, view: View, skip_damaged: bool, advance: Advance
+) -> list[int]:
+    """Copy as many elements as `view` has, with their states. Return the ones left out.
+
+    `sources` are the columns of one store. Each block of them is read from one commit.
+    """
+    skipped: list[int] = []
+    targets = [Handle(target.store, True, field=number) for number in range(len(sources))]
+    targets = targets if is_records(target) else [target]
+    per_shard, done = view.geometry.per_shard, 0
+    for shard in sources[0].read(View.occupied_shards):
+        members = range(shard * per_shard, min(view.size, (shard + 1) * per_shard))
+        for block in streaming.bounded_blocks(sources, members):
+            parts, damaged = sources[0].store.read(
+                functools.partial(_read_block, sources, block, skip_damaged)
+            )
+            target.store.change(_write_block, targets, parts, view.size)
+            skipped += damaged
+            advance((reached := int(block[-1]) + 1) - done)
+            target.release(done := reached)
+    appended = view.appended if is_records(target) else 0
+    target.store.change(lambda last: Transaction(last).commit(view.size, appended, always=True))
+    advance(view.size - done)
     return skipped
 
 
-def _copy_block(source: Handle, target: Handle, indices: Any, skip_damaged: bool) -> list[int]:
-    def fetch(snapshot: Snapshot, lenient: bool = False) -> tuple[Rows, Block, list[Shape]]:
-        rows = snapshot.rows(indices, lenient)
-        if lenient:
-            rows["state"][np.isin(indices, snapshot.reader.damaged(rows))] = DAMAGED
-        values = look(snapshot, source, indices[rows["state"] == WRITTEN], streaming=True)
-        shapes = [snapshot.reader.shape(row) for row in as_tuples(rows[_is_valueless(rows)])]
-        return rows, values, shapes
-
+def _read_block(
+    sources: list[Handle], indices: Array, skip_damaged: bool, view: View
+) -> tuple[list[_Part], list[int]]:
+    """A record is left out whole if any of its fields is damaged."""
+    columns = [view.of(source.number) for source in sources]
     try:
-        rows, values, shapes = source.store.read(fetch)
+        return [_read_part(*pair, indices) for pair in zip(columns, sources, strict=True)], []
     except CorruptionError:
         if not skip_damaged:
             raise
-        rows, values, shapes = source.store.read_locked(lambda state: fetch(state, lenient=True))
-    if len(values):
-        converted = as_values(values, target.manifest.dtype, target.where)
-        target.store.change(put_many, target, indices[rows["state"] == WRITTEN], converted)
-    if shapes:
-        target.store.change(_copy_states, target, rows[_is_valueless(rows)], shapes)
-    return list(indices[rows["state"] == DAMAGED].tolist())
+    damaged = sorted({i for c in columns for i in c.damaged(c.entries(indices, lenient=True))})
+    indices = indices[~np.isin(indices, damaged)]
+    return [_read_part(*pair, indices) for pair in zip(columns, sources, strict=True)], damaged
 
 
-def _is_valueless(rows: Rows) -> Any:
-    return (rows["state"] == ZERO) | (rows["state"] == CLEARED)
+def _read_part(view: View, source: Handle, indices: Array) -> _Part:
+    entries = view.entries(indices)
+    written = indices[entries["state"] == WRITTEN]
+    valueless = entries[(entries["state"] == ZERO) | (entries["state"] == CLEARED)]
+    values = indexing.many(view, source, written, streaming=True)
+    return _Part(written, values, valueless, view.geometry.shapes(valueless))
 
 
-def _copy_states(snapshot: Snapshot, target: Handle, rows: Rows, shapes: list[Shape]) -> None:
-    header = snapshot.header
-    for shape, index in dict(zip(shapes, rows["index"].tolist(), strict=True)).items():
-        header = header_after(target, header, index, shape)
-    copies = blank_rows(rows["index"], target.manifest.width)
-    copies["state"] = rows["state"]
-    set_shapes(copies, shapes)
-    commit = Commit(snapshot, header)
-    commit.mark(copies)
-    commit.finish(snapshot.size)
+def _write_block(view: View, targets: list[Handle], parts: list[_Part], size: int) -> None:
+    converted, header = [], view.header
+    for target, part in zip(targets, parts, strict=True):
+        values = as_values(
+            part.values if len(part.written) else [], target.manifest.dtype, target.where
+        )
+        converted.append(values)
+        shapes = dict(zip(part.shapes, part.valueless["index"].tolist(), strict=True))
+        shapes |= {shape: int(part.written[at]) for shape, at in values.distinct_shapes().items()}
+        for shape, index in (
+            shapes.items() if len(targets) == 1 else ()
+        ):  # Fields keep their shapes.
+            header = header_after(target, header, index, shape)
+    transaction = Transaction(view, header)
+    for target, part, values in zip(targets, parts, converted, strict=True):
+        put_blocks(transaction, target.number, part.written, values)
+        copies = blank_entries(part.valueless["index"].copy(), target.manifest.width)
+        copies["state"] = part.valueless["state"]
+        set_shapes(copies, part.shapes)
+        transaction.mark(copies, target.number)
+    transaction.commit(size)

@@ -1,32 +1,46 @@
-"""What one handle knows beyond the stored array: its mode, and what it has read."""
+"""What one handle knows beyond the store: its mode, its column, and what it has read."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any, TypeVar
 
-from tastore._array.marks import Marks
-from tastore._engine.snapshot import Snapshot
+from tastore._array.index_set import IndexSet
 from tastore._engine.store import Store
-from tastore._engine.table import Tabulator
+from tastore._engine.view import View
 from tastore._model.dtypes import Array
+from tastore._model.entries import Header
 from tastore._model.errors import ArrayNotFoundError, ClosedError, ReadOnlyError, TensorArrayError
 from tastore._model.locations import StorageOptions, is_url, local_location
-from tastore._model.rows import Header
 from tastore._model.shapes import PartialShape, Shape, compatible, merge
 from tastore._publish.lifecycle import delete_array
 from tastore._publish.scratch import Scratch
 
+T = TypeVar("T")
+
+
+def _no_quick_read(index: int) -> None:
+    return None
+
 
 class Handle:
+    """One user's hold on an open store: on an array, on records, or on the `field` of that number."""
+
     def __init__(
         self,
         store: Store,
         writable: bool,
         scratch: Scratch | None = None,
         storage_options: StorageOptions = None,
+        field: int | None = None,
     ) -> None:
         self.open_store: Store | None = store
-        self.manifest = manifest = store.manifest
-        self.location = store.folder.location
+        self.field, self.number = field, field or 0
+        self.manifest = manifest = store.manifest.columns[self.number]
+        self.location, self.uuid = store.folder.location, store.manifest.uuid
+        if field is not None:
+            self.location += "/" + store.manifest.column_folders[field]
+            self.uuid = manifest.uuid
         self.writable = writable
         self.scratch = scratch  # Held only by handles of the array's maker.
         self.storage_options = storage_options
@@ -37,23 +51,23 @@ class Handle:
             kind = "gradient of the temporary array" if manifest.is_gradient else "temporary array"
             self.where = f"the {kind}{name} at {self.location}"
         # The elements that this handle has read, and that a write could otherwise still change.
-        self.read_marks = Marks()
-        self.marks_all_reads = writable and manifest.is_gradient and not self.clears
+        self.already_read = IndexSet()
+        self.notes_all_reads = writable and manifest.is_gradient and not self.clears
         # Taking a written element leaves no trace, so it is no different from looking.
-        self.takes_freely = not self.clears and not self.marks_all_reads
+        self.takes_freely = not self.clears and not self.notes_all_reads
         self.own_shape: PartialShape = None  # What a read-only handle has been told by gather.
         self.accepted: set[tuple[Header, Shape]] = set()  # Ragged shapes already checked.
         self.gradients: dict[str, Handle] = {}
-        self.checked: set[tuple[int, int]] = set()  # (index, checksum), for reading parts.
-        # For `rows`: a state of the array, where its elements then start, and the shape of a row.
-        self.row_starts: tuple[object, Array, Shape] | None = None
-        self.tabulator = Tabulator()
-        self._last_header = store.snapshot.header
+        # What ops keep between calls, each under its own type. It goes when the handle closes.
+        self.memory: dict[Any, Any] = {}
+        # The kernel's own read of one element. It gives None for all that needs a closer look.
+        self.read_quickly: Callable[[int], Array | None] = _no_quick_read
+        self._last_header = store.last_view.of(self.number).header
 
     @property
     def store(self) -> Store:
         if self.open_store is None:
-            advice = "" if self.manifest.temporary else " Open it again with tastore.open."
+            advice = "" if self.manifest.temporary else " Open it again."
             raise ClosedError(f"Cannot use {self.where}: it has been closed.{advice}")
         return self.open_store
 
@@ -63,14 +77,33 @@ class Handle:
         if not self.writable:
             if is_url(self.location):
                 local_location(self.location)  # Raises, with the advice for URLs.
-            raise ReadOnlyError(
-                f'Cannot change {self.where}: the handle is read-only. Open it with mode="r+".'
-            )
+            advice = 'Open it with mode="r+".'
+            if self.field is not None:
+                advice = "A field changes only with its record: write through the Records."
+            raise ReadOnlyError(f"Cannot change {self.where}: the handle is read-only. {advice}")
         return store
+
+    def current(self) -> View:
+        """Return this handle's column at the last commit, for its size and header."""
+        return self.store.current().of(self.number)
+
+    def read(self, reading: Callable[[View], T]) -> T:
+        """Like `Store.read`, on this handle's column."""
+        if self.number:
+            return self.store.read(lambda view: reading(view.of(self.number)))
+        return self.store.read(reading)
+
+    def renew_quick_read(self, view: View) -> None:
+        if view.geometry.is_settled and self.open_store is not None:
+            self.read_quickly = view.column.kernel.read
+
+    def attrs(self) -> dict[str, Any]:
+        attrs = self.store.read_attrs()
+        return attrs if self.field is None else {}
 
     def header(self) -> Header:
         """Return the present header or, once closed, the last one seen."""
-        return self.open_store.current().header if self.open_store else self._last_header
+        return self.current().header if self.open_store else self._last_header
 
     def element_shape(self, header: Header) -> PartialShape:
         if self.own_shape is not None and compatible(header.element_shape, self.own_shape):
@@ -80,18 +113,25 @@ class Handle:
     def is_dynamic(self, header: Header) -> bool:
         return self.manifest.dynamic_size and not header.sources
 
-    def concat_count(self, snapshot: Snapshot) -> int:
+    def concat_count(self, view: View) -> int:
         """The gradient of a split covers its pieces alone, not what was appended later."""
-        count = snapshot.header.split_count
-        return count if self.manifest.is_gradient and count is not None else snapshot.size
+        count = view.header.split_count
+        return (
+            min(count, view.size) if self.manifest.is_gradient and count is not None else view.size
+        )
 
-    def flush(self) -> None:
+    def save(self, how: Callable[[Store], None]) -> None:
+        """Flush or sync the store, and the gradients that were opened through this handle."""
         store = self.store
         if self.writable:
-            store.flush()
+            how(store)
+            self.read_quickly = _no_quick_read  # Or it would keep the old log's space.
             for gradient in list(self.gradients.values()):
                 with suppress(ArrayNotFoundError, ClosedError):  # Dropped or closed since.
-                    gradient.flush()
+                    gradient.save(how)
+
+    def flush(self) -> None:
+        self.save(Store.flush)
 
     def close(self) -> None:
         store = self.open_store
@@ -105,6 +145,7 @@ class Handle:
                     with suppress(TensorArrayError):  # The scratch folder goes all the same.
                         delete_array(self.location, durable=False)
         finally:
-            self._last_header = store.snapshot.header
-            self.open_store = self.scratch = self.row_starts = None
-            self.gradients, self.tabulator = {}, Tabulator()
+            self._last_header = store.last_view.of(self.number).header
+            self.open_store = self.scratch = None
+            self.read_quickly = _no_quick_read
+            self.gradients, self.memory = {}, {}

@@ -6,29 +6,30 @@ import os
 import weakref
 from contextlib import suppress
 from typing import Any
-from uuid import uuid4
 
 from tastore._array.attrs import as_attrs
 from tastore._array.handle import Handle
-from tastore._engine.commit import gone
 from tastore._engine.store import Store, open_store
-from tastore._folders.folder import LocalFolder
+from tastore._folders.local import LocalFolder
 from tastore._folders.location import locate
-from tastore._format.codec import COMPRESSIONS
-from tastore._format.manifest import Manifest
+from tastore._folders.recognition import read_manifest
+from tastore._format.manifest import Manifest, RecordsManifest, StoreManifest, new_uuid
+from tastore._format.notes import empty_base
 from tastore._model.dtypes import as_dtype
+from tastore._model.entries import Header
 from tastore._model.errors import (
     ArrayExistsError,
     ArrayNotFoundError,
     InvalidArgumentError,
     TensorArrayError,
+    gone,
     storage_error,
 )
+from tastore._model.fields import COMPRESSIONS, check_choice
 from tastore._model.limits import MAX_RANK, MAX_UNDECLARED_RAGGED_RANK
-from tastore._model.locations import PathLike, StorageOptions, local_location
-from tastore._model.rows import Header
+from tastore._model.locations import PathLike, StorageOptions, local_location, location_of
 from tastore._model.shapes import as_partial_shape, is_full
-from tastore._publish.lifecycle import is_foreign, staging, write_empty_array
+from tastore._publish.lifecycle import is_array, is_foreign, staging, write_empty_store
 from tastore._publish.scratch import Scratch
 from tastore._rules import put
 from tastore._rules.arguments import as_size, as_text
@@ -42,15 +43,12 @@ _MATCHED_ON_RESUME = (
     "clear_after_read",
     "tensor_array_name",
     "compression",
+    "key",
+    "capacity",
 )
 
 
 _writers: weakref.WeakSet[Handle] = weakref.WeakSet()
-
-
-def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if not isinstance(value, str | None) or value not in choices:
-        raise InvalidArgumentError(f"{name} must be one of {choices}, got {value!r}.")
 
 
 def new_manifest(
@@ -94,27 +92,31 @@ def new_manifest(
     )
 
 
-def start_array(location: str, manifest: Manifest, header: Header | None = None) -> Store:
-    """Write an empty array into a folder that nobody else knows of yet, and open it."""
-    header = header or Header(manifest.element_shape)
-    return Store(write_empty_array(location, manifest, header), manifest)
+def start_store(
+    location: str, manifest: StoreManifest, header: Header | None = None, durable: bool = True
+) -> Store:
+    """Write an empty store into a folder that nobody else knows of yet, and open it."""
+    folder = LocalFolder(location, writable=True, durable=durable and not manifest.temporary)
+    write_empty_store(folder, manifest, empty_base(manifest, header))
+    return Store(folder, manifest)
 
 
 def create_temporary(manifest: Manifest, directory: PathLike | None) -> Handle:
     scratch = Scratch(None if directory is None else local_location(directory))
     try:
-        store = start_array(os.path.join(scratch.location, "array"), manifest)
+        store = start_store(os.path.join(scratch.location, "array"), manifest)
     except OSError as error:
         raise storage_error(error, scratch.location) from None
     return Handle(store, writable=True, scratch=scratch)
 
 
-def create_stored(location: str, manifest: Manifest, if_exists: str) -> Handle:
+def create_stored(location: str, manifest: StoreManifest, if_exists: str) -> Handle:
     check_choice("if_exists", if_exists, ("raise", "replace", "open"))
     while True:
         try:
-            with staging(location, replace=if_exists == "replace") as staged:
-                write_empty_array(staged, manifest, Header(manifest.element_shape))
+            if if_exists != "open" or not is_array(location):
+                with staging(location, replace=if_exists == "replace") as staged:
+                    write_empty_store(LocalFolder(staged, True), manifest, empty_base(manifest))
         except ArrayExistsError:
             if if_exists != "open" or is_foreign(location):
                 raise
@@ -122,7 +124,7 @@ def create_stored(location: str, manifest: Manifest, if_exists: str) -> Handle:
             store = open_store(LocalFolder(location, writable=True))
         except ArrayNotFoundError:
             # Another process has just deleted it. Its stale handles must not take the next for it.
-            manifest = dataclasses.replace(manifest, uuid=uuid4().hex)
+            manifest = dataclasses.replace(manifest, uuid=new_uuid())
             continue
         _check_resumable(location, store.manifest, manifest)
         return _flushed_at_exit(Handle(store, writable=True))
@@ -131,12 +133,40 @@ def create_stored(location: str, manifest: Manifest, if_exists: str) -> Handle:
 def open_stored(
     path: PathLike, mode: str, storage_options: StorageOptions = None, uuid: str | None = None
 ) -> Handle:
-    """With a `uuid`, open that very array and no later one at its path."""
+    """Open an array, records or a field. With a `uuid`, that very one and no later one."""
     check_choice("mode", mode, ("r", "r+"))
-    store = open_store(locate(path, mode == "r+", storage_options))
-    if uuid not in (None, store.manifest.uuid):
-        raise gone(store.folder.location)
-    return _flushed_at_exit(Handle(store, mode == "r+", storage_options=storage_options))
+    try:
+        store = open_store(locate(path, mode == "r+", storage_options))
+        handle = Handle(store, mode == "r+", storage_options=storage_options)
+    except ArrayNotFoundError:
+        if (field := _open_field(location_of(path), storage_options)) is None:
+            raise
+        handle = field
+        if mode == "r+":
+            _ = handle.writable_store  # Raises, with the advice for fields.
+    if uuid not in (None, handle.uuid):
+        raise gone(handle.location)
+    return _flushed_at_exit(handle)
+
+
+def is_records(handle: Handle) -> bool:
+    return handle.field is None and isinstance(handle.store.manifest, RecordsManifest)
+
+
+def _open_field(location: str, storage_options: StorageOptions) -> Handle | None:
+    parent, _, name = location.rpartition("/")
+    try:
+        folder = locate(parent, False, storage_options)
+        if isinstance(folder, LocalFolder) and not os.path.isdir(location):
+            return None
+        manifest = read_manifest(folder)
+    except (OSError, InvalidArgumentError):
+        return None
+    if name not in manifest.column_folders:
+        return None
+    return Handle(
+        Store(folder, manifest), False, None, storage_options, manifest.column_folders.index(name)
+    )
 
 
 def _flushed_at_exit(handle: Handle) -> Handle:
@@ -152,15 +182,28 @@ def _flush_open_writers() -> None:
         for handle in [writer, *writer.gradients.values()] if writer.open_store else []:
             with suppress(TensorArrayError):
                 # Through new maps: what became of the files since the last op is not known.
-                open_stored(handle.location, "r+", uuid=handle.manifest.uuid).close()
+                open_stored(handle.location, "r+", uuid=handle.uuid).close()
 
 
-def _check_resumable(location: str, found: Manifest, wanted: Manifest) -> None:
-    old, new = found.to_fields(), wanted.to_fields()
+def _check_resumable(location: str, found: StoreManifest, wanted: StoreManifest) -> None:
+    if type(found) is not type(wanted):
+        kind, call = (
+            ("an array", "tastore")
+            if isinstance(found, Manifest)
+            else ("records", "tastore.records")
+        )
+        raise InvalidArgumentError(f"Cannot resume {location}: it holds {kind}. Use {call}.create.")
+    old, new = found.to_row(), wanted.to_row()
     differences = [
         f"{name} was {old[name]!r}, not {new[name]!r}"
         for name in _MATCHED_ON_RESUME
-        if old[name] != new[name]
+        if old.get(name) != new.get(name)
+    ]
+    old_fields, new_fields = getattr(found, "fields", {}), getattr(wanted, "fields", {})
+    differences += [
+        f"field {name!r} was {old_fields.get(name, 'absent')}, not {new_fields.get(name, 'absent')}"
+        for name in old_fields | new_fields
+        if old_fields.get(name) != new_fields.get(name)
     ]
     for key, value in wanted.attrs.items():
         if key not in found.created_attrs:

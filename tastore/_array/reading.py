@@ -3,63 +3,32 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tastore._array.handle import Handle
 from tastore._array.selection import Selection
-from tastore._array.writing import mark_cleared
-from tastore._engine.commit import Commit, clear_one
-from tastore._engine.snapshot import Snapshot
+from tastore._engine.transaction import Transaction
+from tastore._engine.view import View
 from tastore._model.dtypes import Array
-from tastore._model.errors import CorruptionError
-from tastore._model.rows import STATE, UNWRITTEN, WRITTEN, ZERO, Indices
+from tastore._model.entries import UNWRITTEN
+from tastore._model.indices import Indices
 from tastore._model.shapes import PartialShape, is_full
 from tastore._rules import put, take
 
 T = TypeVar("T")
 
 
-def read_written(handle: Handle, index: int) -> Array | None:
-    """The fast path: a written element, with no lock. None means to go the plain way.
-
-    A value that passes its checksum is one that was committed, whatever writers are doing.
-    """
-    table = handle.tabulator.table
-    if table is not None and (value := table.read(index)) is not None:
-        return value
-    store = handle.open_store or handle.store
-    snapshot = store.current()
-    handle.tabulator.count(store, 1)
-    if 0 <= index < snapshot.size:
-        try:
-            row = snapshot.row(index)
-            if row[STATE] == WRITTEN:
-                return snapshot.reader.read(row)
-        except CorruptionError:
-            pass
-    return None
-
-
-def gather_written(handle: Handle, indices: Array | None) -> Array | None:
-    """Like `read_written`, for some or all elements of a stacked array."""
-    table = handle.tabulator.table
-    if table is not None and (values := table.gather(indices)) is not None:
-        return values
-    if handle.manifest.layout == "stacked" and indices is not None:
-        handle.tabulator.count(handle.store, len(indices))
-    return None
-
-
 def read(handle: Handle, index: int) -> Array:
-    """The plain way, for what `read_written` does not serve."""
-    value = handle.store.change(_read_and_clear, index) if handle.clears else None
-    return gather(handle, range(index, index + 1), None)[0, ...] if value is None else value
+    def join(selection: Selection, element_shape: PartialShape) -> Array:
+        return selection.stack()[0, ...]  # type: ignore[no-any-return]
 
+    def choose(view: View) -> Indices:
+        take.check_range(handle.where, range(index, index + 1), view.size)
+        if handle.takes_freely:
+            handle.renew_quick_read(view)
+        return np.array([index])
 
-def _read_and_clear(snapshot: Snapshot, index: int) -> Array | None:
-    if 0 <= index < snapshot.size and (row := snapshot.row(index))[STATE] in (WRITTEN, ZERO):
-        value = snapshot.reader.read(row)
-        clear_one(snapshot, row)
-        return value
-    return None
+    return _take(handle, choose, join, None)
 
 
 def gather(
@@ -72,14 +41,8 @@ def gather(
 ) -> Any:
     """Stack the elements at `indices`, or all. For none, the `raw` op heeds only `wanted`."""
 
-    is_plain = handle.takes_freely and wanted is None and out is None and not progress
-    if is_plain and not isinstance(indices, range):
-        values = gather_written(handle, indices)
-        if values is not None:
-            return values
-
-    def choose(snapshot: Snapshot) -> Indices:
-        return range(snapshot.size) if indices is None else indices
+    def choose(view: View) -> Indices:
+        return range(view.size) if indices is None else indices
 
     def join(selection: Selection, element_shape: PartialShape) -> Any:
         if not len(selection.indices):
@@ -102,75 +65,66 @@ def concat(
             result = selection.empty(tail if raw or not element_shape else element_shape[1:], out)
         return result, selection.lengths() if raw else None
 
-    return _take(handle, lambda snapshot: range(handle.concat_count(snapshot)), join, None)
+    return _take(handle, lambda view: range(handle.concat_count(view)), join, None)
 
 
 def _take(
     handle: Handle,
-    choose: Callable[[Snapshot], Indices],
+    choose: Callable[[View], Indices],
     join: Callable[[Selection, PartialShape], T],
     wanted: PartialShape,
 ) -> T:
-    store, where = handle.store, handle.where
-
-    def attempt(snapshot: Snapshot) -> tuple[T, Selection, PartialShape]:
-        shape = _refine(snapshot, handle, wanted)
-        selection = Selection(snapshot, where, choose(snapshot), shape, looking=False)
+    def attempt(view: View) -> tuple[T, Selection, PartialShape, list[Array]]:
+        shape = _refine(view, handle, wanted)
+        selection = Selection(view, handle.where, choose(view), shape, looking=False)
         if handle.clears:
-            take.check_cleared_once(where, selection.indices)
-        return join(selection, shape), selection, shape
+            take.check_cleared_once(handle.where, selection.indices)
+        return join(selection, shape), selection, shape, _to_remember(handle, selection)
 
-    def attempt_and_commit(snapshot: Snapshot) -> T:
-        result, selection, shape = attempt(snapshot)
-        marks = _read_marks(handle, selection)
-        commit = Commit(snapshot, snapshot.header._replace(element_shape=shape))
-        if handle.clears:
-            for rows in selection.blocks():
-                mark_cleared(commit, rows)
-        commit.finish(snapshot.size)
-        _add_marks(handle, marks)
-        return result
+    def attempt_and_commit(view: View) -> tuple[T, Selection, PartialShape, list[Array]]:
+        _, selection, shape, _ = outcome = attempt(view)
+        transaction = Transaction(view, view.header._replace(element_shape=shape))
+        for entries in selection.blocks() if handle.clears else ():
+            transaction.empty(entries)
+        transaction.commit()
+        return outcome
 
-    def attempt_alone(snapshot: Snapshot) -> tuple[T, list[Array], PartialShape]:
-        result, selection, shape = attempt(snapshot)
-        return result, _read_marks(handle, selection), shape
-
-    stored = store.current().header.element_shape
-    refines = stored != take.refined_shape(where, stored, wanted)
+    refines = False
+    if wanted is not None:
+        stored = handle.current().header.element_shape
+        refines = stored != take.refined_shape(handle.where, stored, wanted)
     if handle.clears or (refines and handle.writable):
-        return store.change(attempt_and_commit)
-    result, marks, shape = store.read(attempt_alone)
-    _add_marks(handle, marks)
-    if refines:
-        handle.own_shape = shape
+        result, _, _, remembered = handle.store.change_to_free(attempt_and_commit)
+    else:
+        result, _, shape, remembered = handle.read(attempt)
+        if refines:
+            handle.own_shape = shape
+    for indices in remembered:
+        handle.already_read.add(indices)
     return result
 
 
-def _refine(snapshot: Snapshot, handle: Handle, wanted: PartialShape) -> PartialShape:
+def _refine(view: View, handle: Handle, wanted: PartialShape) -> PartialShape:
     """Merge `wanted` into the element shape, provided that every stored element fits it."""
-    known = handle.element_shape(snapshot.header)
+    known = handle.element_shape(view.header)
+    if wanted is None:
+        return known
     shape = take.refined_shape(handle.where, known, wanted)
     if shape != known:
         manifest = handle.manifest
         if is_full(shape):
             put.check_storable(handle.where, shape, manifest.dtype, manifest.max_rank)
-        if snapshot.geometry.ragged:
-            for rows in snapshot.scan():
-                take.check_all_fit(handle.where, rows, shape)
+        if view.geometry.ragged:
+            for entries in view.scan():
+                take.check_all_fit(handle.where, entries, shape)
     return shape
 
 
-def _read_marks(handle: Handle, selection: Selection) -> list[Array]:
+def _to_remember(handle: Handle, selection: Selection) -> list[Array]:
     """Return the elements that only this handle's memory of the read keeps from being written."""
-    if handle.clears or not handle.writable:
+    if handle.clears or not handle.writable or (selection.are_all_written and handle.takes_freely):
         return []
     return [
-        rows["index"][handle.marks_all_reads | (rows["state"] == UNWRITTEN)]
-        for rows in selection.blocks()
+        entries["index"][handle.notes_all_reads | (entries["state"] == UNWRITTEN)]
+        for entries in selection.blocks()
     ]
-
-
-def _add_marks(handle: Handle, marks: list[Array]) -> None:
-    for indices in marks:
-        if len(indices):
-            handle.read_marks.add(indices)

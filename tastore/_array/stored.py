@@ -94,13 +94,13 @@ def copy(
     original, losses = copying.open_source(
         source._handle if isinstance(source, TensorArray) else source, skip_damaged, storage_options
     )
-    manifest = copying.manifest_of_copy(original, location, create_options)
-    indices = range(min(manifest.size, original.store.current().size))
+    view = original.current()  # Once, since it may grow.
+    manifest = copying.manifest_of_copy(original, view, location, create_options)
     with (
         building.building(location, manifest, if_exists, storage_options) as target,
-        progress_bar(progress, "Copying", len(indices)) as advance,
+        progress_bar(progress, "Copying", view.size) as advance,
     ):
-        skipped = copying.copy_elements(original, target, indices, skip_damaged, advance)
+        skipped = copying.copy_elements([original], target, view, skip_damaged, advance)
     if skipped:
         losses.append(
             f"{len(skipped)} damaged elements of {original.where} were left unwritten in "

@@ -1,46 +1,106 @@
 """Going over many elements in bounded memory."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
+from tastore._array import indexing
 from tastore._array.handle import Handle
-from tastore._array.looking import get_item, look, resolve
+from tastore._array.results import check_fits_memory
+from tastore._engine.view import View
 from tastore._model.dtypes import Array
 from tastore._model.errors import CorruptionError, InvalidArgumentError
 from tastore._model.extras import progress_bar
-from tastore._model.rows import Block, Indices, as_index_array, elements_of, spans
+from tastore._model.indices import (
+    BLOCK_BYTES,
+    Block,
+    Indices,
+    as_index_array,
+    elements_of,
+    index_blocks,
+    spans,
+)
+from tastore._model.locations import is_url
+from tastore._platform.ahead import computed_ahead
 from tastore._rules import take
-from tastore._rules.arguments import as_int
+from tastore._rules.arguments import as_count
 
-_READ_AHEAD_ROWS = 1024
+T = TypeVar("T")
+
+_ELEMENT_OVERHEAD = 512  # About what Python needs to hand an element out, however small it is.
+_DOWNLOAD_BYTES = 32 * 2**20  # Enough for many requests at once.
 
 
 def read_block(handle: Handle, indices: Indices) -> Block:
-    return handle.store.read(lambda snapshot: look(snapshot, handle, indices, streaming=True))
+    return handle.read(lambda view: indexing.many(view, handle, indices, streaming=True))
 
 
-def iterate(handle: Handle) -> Iterator[Array]:
-    """Yield the elements that there are now, up to the first that cannot be read."""
-    size = handle.store.current().size
-    for start in range(0, size, _READ_AHEAD_ROWS):
-        indices = np.arange(start, min(size, start + _READ_AHEAD_ROWS))
-        rows = handle.store.current().rows(indices, lenient=True)
-        for span in spans(rows["nbytes"]):
-            try:
-                block = read_block(handle, indices[span])
-            except (InvalidArgumentError, CorruptionError):
-                # One by one, so that those before the culprit still arrive.
-                yield from (get_item(handle, index) for index in indices[span].tolist())
-            else:
-                # Copies, so that keeping one element does not keep its block.
-                yield from block if isinstance(block, list) else map(np.copy, elements_of(block))
+def read_stacked(view: View, handle: Handle, indices: Indices) -> Array:
+    return indexing.select(view, handle, indices, streaming=True).stack()  # type: ignore[no-any-return]
+
+
+def bounded_blocks(handles: Sequence[Handle], indices: Indices) -> Iterator[Array]:
+    """Cut `indices` into blocks that take a few MiB in all these columns, or are one element."""
+
+    def measure(view: View, block: Array) -> Array:
+        columns = [view.of(handle.number) for handle in handles]
+        sizes = [c.geometry.bytes_in_memory(c.entries(block, lenient=True)) for c in columns]
+        return np.asarray(sum(sizes) + _ELEMENT_OVERHEAD * len(columns))
+
+    limit = _DOWNLOAD_BYTES if is_url(handles[0].location) else BLOCK_BYTES
+    for block in index_blocks(indices):
+        nbytes = handles[0].store.read(lambda view, block=block: measure(view, block))  # type: ignore[misc]
+        yield from (block[span] for span in spans(nbytes, limit))
+
+
+def iterate(
+    handles: Sequence[Handle], read_many: Callable[[Array], list[T]], read_one: Callable[[int], T]
+) -> Iterator[T]:
+    """Yield the elements or records that there are now, up to the first that cannot be read."""
+
+    def attempt(indices: Array) -> list[T] | None:
+        try:
+            return read_many(indices)
+        except (InvalidArgumentError, CorruptionError):
+            return None
+
+    blocks = bounded_blocks(handles, range(handles[0].current().size))
+    # Only where nothing can change: a loop may write the elements that it is about to meet.
+    is_remote = is_url(handles[0].location)
+    pairs = computed_ahead(attempt, blocks) if is_remote else ((b, attempt(b)) for b in blocks)
+    for indices, items in pairs:
+        # One by one after a failure, so that those before the culprit still arrive.
+        yield from map(read_one, indices.tolist()) if items is None else items
+
+
+def separate(block: Block) -> list[Array]:
+    """Return copies of stacked elements, so that keeping one does not keep its block."""
+    return block if isinstance(block, list) else list(map(np.copy, elements_of(block)))
+
+
+def random_generator(seed: Any) -> np.random.Generator:
+    try:
+        return np.random.default_rng(seed)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"Cannot shuffle with seed {seed!r:.80}: {error}.") from None
+
+
+def reading_order(handle: Handle, indices: Any, rng: np.random.Generator | None) -> Indices:
+    size, where = handle.current().size, handle.where
+    key = range(size) if indices is None else indexing.as_key(where, indices)
+    order = indexing.resolve(where, key, size)
+    take.check_range(where, order, size)
+    if rng is not None:
+        check_fits_memory(where, 8 * len(order))
+        order = as_index_array(order)  # Always an array of its own, so shuffled in place.
+        rng.shuffle(order)
+    return order
 
 
 def batches(
     handle: Handle,
+    read: Callable[[Indices], Any],
     batch_size: int,
     indices: Any,
     shuffle: bool,
@@ -48,38 +108,55 @@ def batches(
     drop_last: bool,
     with_indices: bool,
     progress: bool,
+    by_shape: Handle | None,
 ) -> Iterator[Any]:
-    """Check the arguments now, and return the iterator."""
-    step = as_int(batch_size, "batch_size", handle.where)
-    if step < 1:
-        raise InvalidArgumentError(f"batch_size must be at least 1 for {handle.where}, got {step}.")
-    size = handle.store.current().size
-    order = range(size) if indices is None else resolve(handle, indices, size)
-    take.check_range(handle.where, order, size)
-    if shuffle:
-        order = as_index_array(order)  # Always an array of its own, so shuffled in place.
-        try:
-            np.random.default_rng(seed).shuffle(order)
-        except (TypeError, ValueError) as error:
-            raise InvalidArgumentError(f"Cannot shuffle with seed {seed!r}: {error}.") from None
-    if drop_last:
-        order = order[: len(order) - len(order) % step]
-    return _prefetched(handle, order, step, with_indices, progress)
+    """Check the arguments now, and return the iterator. `by_shape` is the column to group by."""
+    step = as_count(batch_size, "batch_size", handle.where)
+    rng = random_generator(seed) if shuffle else None
+    order = reading_order(handle, indices, rng)
+    if by_shape is None or by_shape.manifest.layout == "stacked":
+        count = len(order) - len(order) % step * bool(drop_last)
+        groups: Iterator[Indices] = (order[at : at + step] for at in range(0, count, step))
+    else:
+        grouped, bounds = _grouped_by_shape(by_shape, as_index_array(order), step, drop_last, rng)
+        count = int((bounds[:, 1] - bounds[:, 0]).sum())
+        groups = (grouped[first:stop] for first, stop in bounds)
+    return _read_batches(read, groups, count, with_indices, progress)
 
 
-def _prefetched(
-    handle: Handle, order: Indices, step: int, with_indices: bool, progress: bool
+def _read_batches(
+    read: Callable[[Indices], Any],
+    groups: Iterator[Indices],
+    count: int,
+    with_indices: bool,
+    progress: bool,
 ) -> Iterator[Any]:
-    if not len(order):
-        return
-    with (
-        ThreadPoolExecutor(1, "tastore-prefetch") as worker,
-        progress_bar(progress, "Reading", len(order)) as advance,
-    ):
-        coming = worker.submit(read_block, handle, order[:step])
-        for start in range(0, len(order), step):
-            batch, indices = coming.result(), order[start : start + step]
-            if start + step < len(order):
-                coming = worker.submit(read_block, handle, order[start + step : start + 2 * step])
+    with progress_bar(progress and count > 0, "Reading", count) as advance:
+        for indices, batch in computed_ahead(read, groups):
             yield (np.array(as_index_array(indices)), batch) if with_indices else batch
             advance(len(indices))
+
+
+def _grouped_by_shape(
+    handle: Handle, order: Array, step: int, drop_last: bool, rng: np.random.Generator | None
+) -> tuple[Array, Array]:
+    """Return `order` with elements of one shape together, and each batch's bounds in that."""
+    numbers: dict[bytes, int] = {}
+
+    def number_shapes(view: View, block: Array) -> Array:
+        (entries,) = indexing.select(view, handle, block).blocks()
+        shapes = np.column_stack(view.geometry.ranks_and_dims(entries))
+        distinct, owners = np.unique(shapes.view(f"V{shapes[0].nbytes}"), return_inverse=True)
+        known = [numbers.setdefault(shape, len(numbers)) for shape in distinct.tolist()]
+        return np.array(known, np.int32)[owners.reshape(-1)]
+
+    blocks = [handle.read(lambda v, b=block: number_shapes(v, b)) for block in index_blocks(order)]  # type: ignore[misc]
+    kinds = np.concatenate([np.empty(0, np.int32), *blocks])
+    positions, sizes = kinds.argsort(kind="stable"), np.bincount(kinds)
+    ends = sizes.cumsum()
+    rank_in_kind = np.arange(len(order)) - np.repeat(ends - sizes, sizes)
+    firsts = np.flatnonzero(rank_in_kind % step == 0)
+    stops = np.minimum(firsts + min(step, len(order)), ends[kinds[positions[firsts]]])
+    bounds = np.column_stack((firsts, stops))[(stops - firsts == step) | (not drop_last)]
+    turns = positions[bounds[:, 0]].argsort() if rng is None else rng.permutation(len(bounds))
+    return order[positions], bounds[turns]

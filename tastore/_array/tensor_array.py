@@ -6,22 +6,33 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 import numpy as np
 
-from tastore._array import looking, opening, parts, reading, sources, streaming, survey, writing
+from tastore._array import (
+    gradient_arrays,
+    indexing,
+    inspection,
+    opening,
+    reading,
+    row_batches,
+    rows,
+    streaming,
+    writing,
+)
 from tastore._array.attrs import Attrs
 from tastore._array.handle import Handle
-from tastore._array.values import as_values
+from tastore._engine.store import Store
 from tastore._model.casting import convert
 from tastore._model.dtypes import Array, DType, dtype_name
 from tastore._model.errors import (
+    ArrayNotFoundError,
     CorruptionError,
     DTypeError,
     InvalidArgumentError,
     TensorArrayError,
 )
+from tastore._model.indices import Block, Indices, elements_of
 from tastore._model.locations import PathLike, StorageOptions, is_url
-from tastore._model.rows import Indices, elements_of
 from tastore._model.shapes import PartialShape, Shape, as_partial_shape
-from tastore._rules.arguments import as_indices, as_int, as_ints, as_text
+from tastore._rules.arguments import as_indices, as_int, as_ints, as_one_or_more, as_text
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -132,7 +143,7 @@ class TensorArray:
     @property
     def nbytes(self) -> int:
         """The size of all written elements before compression. It reads the whole index."""
-        return self._handle.store.read(survey.total_nbytes)
+        return self._handle.read(inspection.total_nbytes)
 
     @property
     def attrs(self) -> MutableMapping[str, Any]:
@@ -142,27 +153,48 @@ class TensorArray:
     # TensorFlow's ops
 
     def write(self, index: Any, value: Any, name: str | None = None) -> Self:
-        """Give element `index` its value, once. In a gradient array, writes add up."""
+        """Give element `index` its value, once. In a gradient array, writes add up.
+
+        Raises
+        ------
+        AlreadyWrittenError
+            If it has been written or cleared, or read through this handle.
+        OutOfRangeError
+            If the array does not reach `index`, and cannot grow.
+        InvalidArgumentError
+            If the value's shape does not fit, or a cast would lose more than rounding.
+        """
         self._put(index, value, replacing=False)
         return self
 
     def scatter(
-        self, indices: Any, value: Any, name: str | None = None, *, progress: bool = False
+        self,
+        indices: Any,
+        value: Any,
+        name: str | None = None,
+        *,
+        progress: bool = False,
+        replace: bool = False,
+        lengths: Any = None,
     ) -> Self:
-        """Write ``value[k]`` at ``indices[k]``. `value` may be a list of differing arrays."""
-        self._put_many(as_indices(indices, self._handle.where), value, progress)
+        """Write ``value[k]`` at ``indices[k]``. `value` may be a list of differing arrays.
+
+        With `replace` it is many calls of `replace` in one commit; of repeated indices the last
+        wins. With `lengths`, `value` is padded, and only ``value[k][:lengths[k]]`` is stored.
+
+        Raises
+        ------
+        AlreadyWrittenError, OutOfRangeError, InvalidArgumentError
+            As `write` does; also if the counts differ, or for `lengths` on the stacked layout.
+        """
+        chosen = as_indices(indices, self._handle.where)
+        self._put_many(chosen, value, lengths, progress, bool(replace))
         return self
 
     def unstack(self, value: Any, name: str | None = None, *, progress: bool = False) -> Self:
-        """Write ``value[k]`` at k. An ``np.memmap`` or a Zarr array is read block by block."""
+        """`scatter` at 0, 1, 2... An ``np.memmap`` or a Zarr array is read block by block."""
         handle, store = self._handle, self._handle.writable_store
-        values = as_values(
-            value,
-            self.dtype,
-            handle.where,
-            spool_folder=handle.location,
-            element_shape=handle.manifest.element_shape,
-        )
+        values = writing.values_for(handle, value)
         store.change(writing.put_many, handle, range(len(values)), values, progress)
         return self
 
@@ -181,12 +213,20 @@ class TensorArray:
 
         With `clear_after_read` the element is cleared; either way this handle cannot write it
         afterwards. ``ta[index]`` reads without either effect.
+
+        Raises
+        ------
+        OutOfRangeError, ClearedError, UnwrittenError
+            If there is no such element, or it has no value and cannot be zeros.
         """
         handle = self._handle
         if type(index) is not int:
             index = as_int(index, "index", handle.where)
-        if handle.takes_freely and (value := reading.read_written(handle, index)) is not None:
-            return value
+        try:
+            if handle.takes_freely and (value := handle.read_quickly(index)) is not None:
+                return value
+        except OSError:
+            pass  # The general way meets it again, and names the array.
         return reading.read(handle, index)
 
     def gather(
@@ -203,6 +243,11 @@ class TensorArray:
         Indices may come in any order, and may repeat unless reads clear. `element_shape` is
         merged into the array's for good. With `out`, an ``np.memmap`` or a Zarr array of the
         result's shape and dtype, memory stays bounded and `out` is returned.
+
+        Raises
+        ------
+        OutOfRangeError, ClearedError, UnwrittenError, InvalidArgumentError
+            As `read` does; also if the elements differ in shape, or do not fit in memory.
         """
         chosen, wanted = as_indices(indices, self._handle.where), as_partial_shape(element_shape)
         return cast(Array, reading.gather(self._handle, chosen, wanted, out, progress))
@@ -239,9 +284,9 @@ class TensorArray:
         """Write a new last element and return its index. Many processes may append at once."""
         return self._put(None, value, replacing=False, appending=True)
 
-    def extend(self, values: Any, *, progress: bool = False) -> range:
-        """Append elements in one op, and return their consecutive indices."""
-        return cast(range, self._put_many(None, values, progress))
+    def extend(self, values: Any, *, progress: bool = False, lengths: Any = None) -> range:
+        """`scatter` at the end, in one op. Return the elements' consecutive indices."""
+        return cast(range, self._put_many(None, values, lengths, progress))
 
     def replace(self, index: Any, value: Any) -> Self:
         """Write an element whatever its state. Readers see the old value or the new one."""
@@ -251,14 +296,17 @@ class TensorArray:
     def clear(self, indices: Any) -> Self:
         """Free those elements. Unwritten ones stay unwritten; space comes back at a flush."""
         handle = self._handle
-        is_one = isinstance(indices, int) or getattr(indices, "ndim", 1) == 0
-        chosen = as_indices([indices] if is_one else indices, handle.where)
-        handle.writable_store.change(writing.clear, handle, chosen)
+        chosen = as_one_or_more(indices, handle.where)
+        handle.writable_store.change_to_free(writing.clear, handle.where, chosen)
         return self
 
     def wait(self, index: Any, timeout: float | None = None) -> None:
         """Block until the element has been written, or raise TimeoutError after `timeout` s."""
-        survey.wait(self._handle, as_int(index, "index", self._handle.where), timeout)
+        inspection.wait(self._handle, as_int(index, "index", self._handle.where), timeout)
+
+    def sync(self) -> None:
+        """Make all that was written survive power loss. It is far quicker than `flush`."""
+        self._handle.save(Store.sync)
 
     def flush(self) -> None:
         """Make all that was written survive power loss, and show it to stock Zarr readers."""
@@ -273,23 +321,42 @@ class TensorArray:
             If every element is intact, but a gradient array is not, or what only stock Zarr and
             Arrow readers use.
         """
-        damaged = survey.damaged_elements(self._handle, progress)
-        for source in [] if damaged or self._handle.manifest.temporary else self.grad_sources():
-            gradient = self.grad(source)
-            if indices := gradient.verify(progress=progress):
+        handle = self._handle
+        damaged = inspection.damaged_elements([handle], progress)
+        for source in [] if damaged or handle.manifest.temporary else self.grad_sources():
+            # Through a handle of its own, which makes no gradient and flushes none.
+            reader = Handle(handle.store, False, None, handle.storage_options)
+            try:
+                gradient = gradient_arrays.open_listed(reader, source)
+                indices = inspection.damaged_elements([gradient], progress) if gradient else []
+            except ArrayNotFoundError:
+                continue  # Dropped meanwhile.
+            if gradient and indices:
                 raise CorruptionError(
-                    f"The gradient for source {source!r}, at {gradient.path}, has {len(indices)} "
+                    f"The gradient for source {source!r}, at {gradient.location}, has {len(indices)} "
                     f"damaged elements, from index {indices[0]}. drop_grad removes it."
                 )
         return damaged
 
     def grad_sources(self) -> list[str]:
         """List the sources that have a gradient array, oldest first."""
-        return list(self._handle.store.current().header.sources)
+        return list(self._handle.current().header.sources)
+
+    def take_grad(self, source: str) -> tuple[Array, Block]:
+        """Return the indices that have a gradient and their sums, and set those back to zero.
+
+        That is one commit, and its cost follows those elements alone.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If there is no gradient for `source`.
+        """
+        return gradient_arrays.take_gradient(self._handle, as_text(source, "source"))
 
     def drop_grad(self, source: str) -> None:
         """Remove one gradient array. Dropping the last gives back `dynamic_size`."""
-        sources.drop_gradient(self._handle, as_text(source, "source"))
+        gradient_arrays.drop_gradient(self._handle, as_text(source, "source"))
 
     # Looking: these change nothing, and raise on an unwritten or cleared element
 
@@ -297,7 +364,12 @@ class TensorArray:
         return self._handle.store.current().size
 
     def __getitem__(self, key: Any) -> Any:
-        return looking.get_item(self._handle, key)
+        try:
+            if type(key) is int and (value := self._handle.read_quickly(key)) is not None:
+                return value
+        except OSError:
+            pass  # The general way meets it again, and names the array.
+        return indexing.get_item(self._handle, key)
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise DTypeError(
@@ -310,26 +382,46 @@ class TensorArray:
         return elements_of(self[list(indices)])
 
     def __iter__(self) -> Iterator[Array]:
-        return streaming.iterate(self._handle)
+        def read_many(indices: Array) -> list[Array]:
+            return streaming.separate(streaming.read_block(self._handle, indices))
+
+        return streaming.iterate([self._handle], read_many, self.__getitem__)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         handle = self._handle
         if copy is False:
             raise InvalidArgumentError(f"{handle.where} is on disk, so reading it makes a copy.")
-        return np.asarray(handle.store.read(lambda state: looking.as_array(state, handle)), dtype)
+        return np.asarray(handle.read(lambda view: indexing.as_array(view, handle)), dtype)
 
     def view(self, index: Any) -> Array:
         """Return one element read-only, without a copy where it is uncompressed.
 
         It is checked now, and valid until the element is replaced or cleared.
         """
-        return looking.view(self._handle, index)
+        handle, chosen = self._handle, as_int(index, "An index", self._handle.where)
+        return handle.read(lambda view: indexing.mapped_value(view, handle, chosen))
+
+    def padded(self, indices: Any, fill: Any = 0) -> tuple[Array, Array]:
+        """Return ``ta[indices]`` stacked, each padded at the end of its first axis, and the lengths.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If the elements are scalars, or differ in more than their first dimension.
+        """
+        handle, where = self._handle, self._handle.where
+        key, value = indexing.as_key(where, indices), indexing.as_fill(handle, fill)
+        return handle.read(
+            lambda view: indexing.padded(
+                view, handle, indexing.resolve(where, key, view.size), value
+            )
+        )
 
     def rows(self, indices: Any) -> Array:
         """Return those rows of what `concat` would give, without building that."""
         handle = self._handle
         wanted = as_ints(indices, "indices", handle.where)
-        return handle.store.read(lambda snapshot: parts.concat_rows(snapshot, handle, wanted))
+        return handle.read(lambda view: rows.concat_rows(view, handle, wanted))
 
     def batches(
         self,
@@ -341,22 +433,64 @@ class TensorArray:
         drop_last: bool = False,
         with_indices: bool = False,
         progress: bool = False,
+        by_shape: bool = False,
     ) -> Iterator[Any]:
         """Yield ``ta[batch]``, or ``(batch, ta[batch])``, for batches of `indices` or of all.
 
-        A thread reads one batch ahead. Shuffling takes 8 bytes an element.
+        With `by_shape`, each batch holds elements of one shape, and comes stacked. A thread reads
+        one batch ahead. Shuffling takes 8 bytes an element.
         """
-        return streaming.batches(
-            self._handle, batch_size, indices, shuffle, seed, drop_last, with_indices, progress
+        handle = self._handle
+
+        def read(chosen: Indices) -> Block:
+            if by_shape:
+                return handle.read(lambda view: streaming.read_stacked(view, handle, chosen))
+            return streaming.read_block(handle, chosen)
+
+        options = indices, shuffle, seed, drop_last, with_indices, progress
+        return streaming.batches(handle, read, batch_size, *options, handle if by_shape else None)
+
+    def row_batches(
+        self,
+        batch_size: int,
+        *,
+        indices: Any = None,
+        shuffle: bool = False,
+        seed: Any = None,
+        drop_last: bool = False,
+        with_indices: bool = False,
+        buffer_bytes: int = 2**28,
+        progress: bool = False,
+    ) -> Iterator[Any]:
+        """Yield every row of those elements once, in batches: tokens out of documents.
+
+        To shuffle, it reads whole elements in random order, and mixes their rows in a buffer of
+        `buffer_bytes`. `with_indices` gives ``(elements, offsets, rows)``.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If the elements are scalars, or differ in more than their first dimension.
+        """
+        options = indices, shuffle, seed, drop_last, buffer_bytes, progress
+        return (
+            (elements, offsets, values) if with_indices else values
+            for elements, offsets, (values,) in row_batches.row_batches(
+                [self._handle], batch_size, *options
+            )
         )
 
     def missing(self) -> Array:
         """Return the unwritten indices, sorted. Workers divide them by ``i % workers``."""
-        return self._handle.store.read(lambda snapshot: survey.missing(snapshot, self._handle))
+        return self._handle.read(lambda view: inspection.missing(view, self._handle.where))
+
+    def written(self) -> Array:
+        """Return the indices of the elements that are written and not cleared, sorted."""
+        return self._handle.read(inspection.written)
 
     def index(self) -> "pa.Table":
         """Return each element's ``index``, ``state``, ``shape`` and ``nbytes``, but no value."""
-        return self._handle.store.read(lambda state: survey.index_table(state, self._handle))
+        return self._handle.read(lambda view: inspection.index_table(view, self._handle.where))
 
     # Exchange. Those modules build on this class, so they are imported on use.
 
@@ -402,8 +536,9 @@ class TensorArray:
 
     def __reduce__(self) -> tuple[Any, ...]:
         handle = self._handle
+        _ = handle.store  # Raises if it is closed.
         mode = "r+" if handle.writable else "r"
-        return _reopen, (handle.location, mode, handle.storage_options, handle.store.manifest.uuid)
+        return _reopen, (handle.location, mode, handle.storage_options, handle.uuid)
 
     def _put(self, index: Any, value: Any, replacing: bool, appending: bool = False) -> int:
         handle = self._handle
@@ -413,20 +548,21 @@ class TensorArray:
         element = convert(value, handle.manifest.dtype, handle.where)
         return store.change(writing.put_one, handle, index, element, replacing)
 
-    def _put_many(self, indices: Indices | None, value: Any, progress: bool) -> Indices:
+    def _put_many(
+        self,
+        indices: Indices | None,
+        value: Any,
+        lengths: Any,
+        progress: bool,
+        replacing: bool = False,
+    ) -> Indices:
         handle, store = self._handle, self._handle.writable_store
-        values = as_values(
-            value,
-            self.dtype,
-            handle.where,
-            spool_folder=handle.location,
-            element_shape=handle.manifest.element_shape,
-        )
-        return store.change(writing.put_many, handle, indices, values, progress)
+        values = writing.values_for(handle, value, lengths)
+        return store.change(writing.put_many, handle, indices, values, progress, replacing)
 
     def _grad(self, source: str, prefix: Shape) -> "TensorArray":
         text = as_text(source, "source")
-        return TensorArray._of(sources.open_gradient(self._handle, text, prefix))
+        return TensorArray._of(gradient_arrays.open_gradient(self._handle, text, prefix))
 
 
 def _reopen(location: str, mode: str, options: StorageOptions, uuid: str) -> TensorArray:

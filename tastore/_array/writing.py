@@ -4,118 +4,119 @@ from typing import Any
 
 import numpy as np
 
+from tastore._array import sums
 from tastore._array.handle import Handle
-from tastore._array.values import Listed, Pieces, Source, Values
-from tastore._engine.commit import Commit, commit_one
-from tastore._engine.snapshot import Snapshot
-from tastore._model.dtypes import Array, is_small_float
-from tastore._model.errors import CorruptionError
+from tastore._array.values import Pieces, Source, Values, as_values, kept
+from tastore._engine.transaction import Transaction
+from tastore._engine.view import View
+from tastore._model.dtypes import Array
+from tastore._model.entries import DAMAGED, UNWRITTEN, WRITTEN, Header, has_value
+from tastore._model.errors import InvalidArgumentError
 from tastore._model.extras import progress_bar
-from tastore._model.rows import (
-    CLEARED,
-    DAMAGED,
-    STATE,
-    UNWRITTEN,
-    WRITTEN,
-    ZERO,
-    Block,
-    Header,
-    Indices,
-    Rows,
-    as_index_array,
-    as_tuples,
-    elements_of,
-    groups,
-    index_blocks,
-    without_values,
-)
+from tastore._model.indices import Indices, as_index_array, index_blocks
 from tastore._model.shapes import Shape
 from tastore._rules import put, take
-from tastore._rules.arguments import as_ints, extremes, first_repeat
+from tastore._rules.arguments import as_ints, extremes, first_repeat, last_of_each
 
 _MAX_ACCEPTED = 4096
 
 
-def put_one(
-    snapshot: Snapshot, handle: Handle, index: int | None, value: Array, replacing: bool
-) -> int:
+def values_for(handle: Handle, value: Any, lengths: Any = None) -> Values:
+    """Understand the values of many elements. It may run the user's code, so not under the lock."""
+    manifest = handle.manifest
+    if lengths is not None and manifest.layout == "stacked":
+        raise InvalidArgumentError(
+            f"Cannot use lengths with {handle.where}: it is stacked, so all its elements have one "
+            "shape. Create it with None as the first dimension of its element_shape."
+        )
+    return as_values(
+        value,
+        manifest.dtype,
+        handle.where,
+        lengths=lengths,
+        spool_folder=handle.store.folder.location,
+        element_shape=manifest.element_shape,
+    )
+
+
+def put_one(view: View, handle: Handle, index: int | None, value: Array, replacing: bool) -> int:
     """Write one element, at the end if `index` is None, and return its index."""
-    header, size, shape = snapshot.header, snapshot.size, value.shape
+    size = view.size
     if index is None:
         index = size
     if not 0 <= index < size:
-        _check_index(snapshot, handle, index)
-    if shape != header.element_shape and (header, shape) not in handle.accepted:
-        header = header_after(handle, header, index, shape)
-        if header is snapshot.header and len(handle.accepted) < _MAX_ACCEPTED:
-            handle.accepted.add((header, shape))
-    try:
-        previous = snapshot.row(index) if index < size else (index, UNWRITTEN, 0, 0, 0)
-    except CorruptionError:
-        if not replacing:
-            raise
-        previous = (index, DAMAGED, 0, 0, 0)
-    state = previous[STATE]
-    if not replacing and (state != UNWRITTEN or handle.read_marks.pages):
-        sums = handle.manifest.is_gradient
-        put.check_slot(handle.where, index, state, index in handle.read_marks, sums)
+        _check_index(view, handle, index)
+    header = view.header
+    if value.shape != header.element_shape:
+        header = header_after(handle, header, index, value.shape)
+    state = UNWRITTEN if replacing or index >= size else view.state(index)
+    if state == DAMAGED:
+        raise view.entry_damage(index)
+    if not replacing and (state != UNWRITTEN or handle.already_read.pages):
+        is_read = index in handle.already_read
+        put.check_slot(handle.where, index, state, is_read, handle.manifest.is_gradient)
         if state != UNWRITTEN:
-            held = snapshot.reader.shape(previous)
-            put.check_sum(handle.where, index, state, held, value.shape, value.dtype)
-        if state == WRITTEN:
-            value = _total([snapshot.reader.read_unmapped(previous), value])
-    if header is snapshot.header:
-        commit_one(snapshot, value, previous)
-    else:
-        commit = Commit(snapshot, header)
-        commit.put(snapshot.rows(np.array([index])), [value])
-        commit.finish(max(size, index + 1))
-    if replacing:
-        handle.read_marks.discard(index)
+            value = sums.added_to_one(view, handle, index, value)
+    transaction = Transaction(view, header)
+    transaction.put(index, value)
+    transaction.commit(index + 1)
+    if replacing and handle.already_read.pages:
+        handle.already_read.discard(np.array([index]))
     return index
 
 
 def put_many(
-    snapshot: Snapshot,
+    view: View,
     handle: Handle,
     indices: Indices | None,
     values: Values,
     progress: bool = False,
+    replacing: bool = False,
     header: Header | None = None,
 ) -> Indices:
     """Write elements, at the end if `indices` is None, and return their indices."""
-    header = header or snapshot.header
-    size = snapshot.size
+    header = header or view.header
     if indices is None:
-        indices = range(size, size + len(values))
-    put.check_row_count(handle.where, len(indices), len(values))
+        indices = range(view.size, view.size + len(values))
+    put.check_value_count(handle.where, len(indices), len(values))
     if not len(indices):
         for shape in values.distinct_shapes():
             put.check_shape(handle.where, None, shape, header.element_shape)
-        Commit(snapshot, header).finish(size)
+        Transaction(view, header).commit()
         return indices
-    for index in extremes(indices):
-        _check_index(snapshot, handle, index)
-        size = max(size, index + 1)
+    lowest, highest = extremes(indices)
+    _check_index(view, handle, lowest)
+    _check_index(view, handle, highest)
     for shape, position in values.distinct_shapes().items():
         header = header_after(handle, header, int(indices[position]), shape)
-    sums = handle.manifest.is_gradient
-    targets = indices
+    adds, targets = handle.manifest.is_gradient and not replacing, indices
     if (repeated := first_repeat(indices)) is not None:
-        put.check_slot(handle.where, repeated, WRITTEN, False, sums)
-        targets, values = _sum_repeats(handle, as_index_array(indices), values)
-    _check_slots(snapshot, handle, targets, values)
+        if replacing:
+            positions = last_of_each(as_index_array(indices))
+            targets, values = as_index_array(indices)[positions], kept(values, positions)
+        else:
+            put.check_slot(handle.where, repeated, WRITTEN, False, adds)
+            targets, values = sums.repeats_summed(handle, as_index_array(indices), values)
+    if not replacing:
+        _check_slots(view, handle, targets, values)
 
-    commit = Commit(snapshot, header)
-    done = 0
+    transaction, done = Transaction(view, header), 0
     with progress_bar(progress, "Writing", len(targets)) as advance:
         for block in values.blocks():
-            previous = snapshot.rows(as_index_array(targets[done : done + len(block)]))
-            commit.put(previous, _add_held(snapshot, previous, block) if sums else block)
-            done += len(block)
+            chosen = as_index_array(targets[done : (done := done + len(block))])
+            transaction.put(chosen, sums.added_to_held(view, chosen, block) if adds else block)
             advance(len(block))
-    commit.finish(size)
+    transaction.commit(highest + 1)
+    for block in index_blocks(targets) if replacing and handle.already_read.pages else ():
+        handle.already_read.discard(block)
     return indices
+
+
+def put_blocks(transaction: Transaction, number: int, indices: Indices, values: Values) -> None:
+    """Give checked values to distinct elements of one column."""
+    done = 0
+    for block in values.blocks():
+        transaction.put(as_index_array(indices[done : (done := done + len(block))]), block, number)
 
 
 def split(handle: Handle, value: Any, lengths: Any, progress: bool) -> None:
@@ -124,99 +125,56 @@ def split(handle: Handle, value: Any, lengths: Any, progress: bool) -> None:
     source = Source(value, handle.manifest.dtype, handle.where, spool_folder=handle.location)
     put.check_lengths(handle.where, piece_lengths, source.length)
 
-    def commit(snapshot: Snapshot) -> None:
-        header, count = snapshot.header, len(piece_lengths)
-        put.check_piece_count(handle.where, count, snapshot.size, handle.is_dynamic(header))
+    def commit(view: View) -> None:
+        header, count = view.header, len(piece_lengths)
+        put.check_piece_count(handle.where, count, view.size, handle.is_dynamic(header))
         if not handle.manifest.is_gradient:
             header = header._replace(split_count=count)
-        put_many(snapshot, handle, range(count), Pieces(source, piece_lengths), progress, header)
+        pieces = Pieces(source, piece_lengths)
+        put_many(view, handle, range(count), pieces, progress, header=header)
 
     store.change(commit)
 
 
-def clear(snapshot: Snapshot, handle: Handle, indices: Indices) -> None:
-    """Free the elements that have a value or are zero; the others stay as they are."""
-    take.check_range(handle.where, indices, snapshot.size)
-    commit = Commit(snapshot, snapshot.header)
+def clear(view: View, where: str, indices: Indices) -> None:
+    """Free, in every column, the elements that have a value or are zero."""
+    take.check_range(where, indices, view.size)
+    transaction = Transaction(view)
     for block in index_blocks(indices if isinstance(indices, range) else np.unique(indices)):
-        rows = snapshot.rows(block)
-        mark_cleared(commit, rows[(rows["state"] == WRITTEN) | (rows["state"] == ZERO)])
-    commit.finish(snapshot.size)
+        for number, column in enumerate(view.columns()):
+            entries = column.entries(block)
+            transaction.empty(entries[has_value(entries)], number)
+    transaction.commit()
 
 
-def mark_cleared(commit: Commit, rows: Rows) -> None:
-    commit.mark(without_values(rows, CLEARED), freed=int(rows["length"].sum()))
-
-
-def _check_index(snapshot: Snapshot, handle: Handle, index: int) -> None:
-    header = snapshot.header
-    put.check_index(
-        handle.where, index, snapshot.size, handle.is_dynamic(header), bool(header.sources)
-    )
-
-
-def header_after(handle: Handle, header: Header, index: int, shape: Shape) -> Header:
+def header_after(handle: Handle, header: Header, index: int | None, shape: Shape) -> Header:
+    """Check that an element may have this shape, and return the header once it has."""
+    if (header, shape) in handle.accepted:
+        return header
     manifest = handle.manifest
     put.check_shape(handle.where, index, shape, header.element_shape)
     put.check_storable(handle.where, shape, manifest.dtype, manifest.max_rank)
     if manifest.identical_element_shapes and shape != header.element_shape:
         return header._replace(element_shape=shape)
+    if len(handle.accepted) < _MAX_ACCEPTED:
+        handle.accepted.add((header, shape))
     return header
 
 
-def _check_slots(snapshot: Snapshot, handle: Handle, indices: Indices, values: Values) -> None:
-    sums, where, dtype = handle.manifest.is_gradient, handle.where, handle.manifest.dtype
-    done = 0
+def _check_index(view: View, handle: Handle, index: int) -> None:
+    has_gradients = bool(view.header.sources)
+    put.check_index(handle.where, index, view.size, handle.is_dynamic(view.header), has_gradients)
+
+
+def _check_slots(view: View, handle: Handle, indices: Indices, values: Values) -> None:
+    adds, where, done = handle.manifest.is_gradient, handle.where, 0
     for block in index_blocks(indices):
-        rows = snapshot.rows(block)
-        was_read = handle.read_marks.among(block)
-        refused = was_read | put.refused_slots(rows["state"], sums)
+        entries = view.entries(block)
+        was_read = handle.already_read.among(block)
+        refused = was_read | put.refused_slots(entries["state"], adds)
         if refused.any():
             at = int(refused.argmax())
-            put.check_slot(where, int(block[at]), int(rows["state"][at]), bool(was_read[at]), sums)
-        held = np.flatnonzero(rows["state"] != UNWRITTEN)
-        if not snapshot.geometry.ragged:  # All have one shape, so one sum stands for the rest.
-            held = np.flatnonzero(rows["state"] == WRITTEN)[:1]
-        for at, row in zip(held.tolist(), as_tuples(rows[held]), strict=True):
-            shapes = snapshot.reader.shape(row), values.shape_at(done + at)
-            put.check_sum(where, int(block[at]), row[STATE], *shapes, dtype)
+            put.check_slot(where, int(block[at]), int(entries["state"][at]), was_read[at], adds)
+        if adds:
+            sums.check_block(view, handle, entries, values, done)
         done += len(block)
-
-
-def _total(terms: list[Array]) -> Array:
-    """Add up in order. Narrow floats are rounded once, or many small terms would vanish."""
-    dtype = terms[0].dtype
-    total = terms[0].astype(np.float32 if is_small_float(dtype) or dtype == np.float16 else dtype)
-    with np.errstate(all="ignore"):
-        for term in terms[1:]:
-            total += term.astype(total.dtype, copy=False)
-        return total.astype(dtype, copy=False)
-
-
-def _sum_repeats(handle: Handle, indices: Array, values: Values) -> tuple[Array, Values]:
-    elements = [element for block in values.blocks() for element in elements_of(block)]
-    positions = np.arange(len(indices))
-    distinct, totals = [], []
-    for index, chosen in groups(indices):
-        terms = [elements[at] for at in positions[chosen].tolist()]
-        for term in terms[1:]:
-            put.check_sum(handle.where, index, WRITTEN, terms[0].shape, term.shape, term.dtype)
-        distinct.append(index)
-        totals.append(_total(terms) if len(terms) > 1 else terms[0])
-    return np.array(distinct), Listed(totals)
-
-
-def _add_held(snapshot: Snapshot, previous: Rows, block: Block) -> Block:
-    written = np.flatnonzero(previous["state"] == WRITTEN)
-    if not len(written):
-        return block
-    if isinstance(block, list):
-        sums = list(block)
-        for at, row in zip(written.tolist(), as_tuples(previous[written]), strict=True):
-            sums[at] = _total([snapshot.reader.read_unmapped(row), block[at]])
-        return sums
-    held = np.empty((len(written), *block.shape[1:]), block.dtype)
-    snapshot.reader.read_stacked(previous[written], held, mapped=False)
-    block = block.copy()
-    block[written] = _total([held, block[written]])
-    return block

@@ -33,7 +33,9 @@ def check_outside_view(view: View, columns: list[int]) -> None:
 def _check_documents(view: View) -> None:
     folder, headers = view.log.file.folder, [column.header for column in view.columns()]
     expected = zarr_documents(read_manifest(folder), view.size, headers, view.appended)
-    for (name, document), found in zip(expected.items(), folder.read_each(list(expected)), strict=True):
+    for (name, document), found in zip(
+        expected.items(), folder.read_each(list(expected)), strict=True
+    ):
         try:
             is_intact = json.loads(found or b"") == json.loads(encode_document(document))
         except (ValueError, RecursionError):
@@ -61,6 +63,6 @@ def _check_shard(view: View, shard: int) -> None:
 
 def _check_prefixes(view: View, name: str, entries: Entries) -> None:
     found, size = np.empty((len(entries), 2), "<u4"), VLEN_PREFIX.size
-    view.fill_parts(entries, np.full(len(entries), -size), np.full(len(entries), size), found)
+    view.fill_parts(entries, -size, size, found)
     for index in entries["index"][(found[:, 0] != 1) | (found[:, 1] != entries["length"])][:1]:
         raise damage(view.column.folder.location, name, "has a wrong Zarr chunk header", index)

@@ -73,7 +73,7 @@ class Column:
             readers=self._readers,
             maps=maps,
             writers=self.writers,
-            decode=self.codec and self.codec.decode,
+            decode=self.codec.decode if self.codec else None,
             threads=machine.core_count(),
             open_files=descriptor_limit(),
         )
@@ -82,13 +82,19 @@ class Column:
         """Return the shards for which the next flush has to make an index file."""
         return [shard for shard in self.kernel.logged_shards() if shard not in self.listed]
 
-    def fill(self, entries: Entries, out: Block, mapped: bool = False, padded: bool = False) -> None:
+    def fill(
+        self, entries: Entries, out: Block, mapped: bool = False, padded: bool = False
+    ) -> None:
         """Read values, or zeros for elements that have only a shape.
 
         `out` is an array for each entry, or one C-ordered array that takes them end to end or, if
         `padded`, each at the start of one item on its first axis. If `mapped`, pages may stay
         resident, which makes the next read quicker.
         """
+        if not self.geometry.is_settled:  # So nothing is written, and only the caller has a shape.
+            for target in out if isinstance(out, list) else [out]:
+                target[...] = zero_of(self.manifest.dtype)
+            return
         if self.codec is None:
             stride = out[0].nbytes if padded and len(out) else 0
             if failed := self.fetch(entries, out, mapped, stride):
@@ -97,7 +103,9 @@ class Column:
         if isinstance(out, np.ndarray):
             counts, items = self.geometry.item_counts(entries), out.reshape(-1)
             starts = np.arange(len(entries)) * out[:1].size if padded else counts.cumsum() - counts
-            out = [items[at : at + n] for at, n in zip(starts.tolist(), counts.tolist(), strict=True)]
+            out = [
+                items[at : at + n] for at, n in zip(starts.tolist(), counts.tolist(), strict=True)
+            ]
         for span, stored, failed in self._stored_spans(entries, mapped):
             if failed:
                 raise self.value_damage(entries[span][failed[0]])
@@ -205,7 +213,11 @@ class Column:
                 sizes_of[name] = self.folder.facts(name).size
             except FileNotFoundError:
                 sizes_of[name] = 0
-        lost = [at for at, (name, offset, target) in requests.items() if offset + len(target) > sizes_of[name]]
+        lost = [
+            at
+            for at, (name, offset, target) in requests.items()
+            if offset + len(target) > sizes_of[name]
+        ]
         try:
             self.folder.read_many([requests[at] for at in requests.keys() - lost])
         except (EOFError, FileNotFoundError):

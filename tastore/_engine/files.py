@@ -38,6 +38,7 @@ UNREADABLE: IndexFile = np.empty(0, np.uint8), 0
 
 _DOWNLOADED_INDEXES = Pool(lambda: 512)  # Of about 270 KB each.
 _PREPARED_INDEXES = 256
+_RESIDENT_INDEXES = 64
 _GRANULE = 64 * 2**10
 # On a full tmpfs, a mapped read of a value that a flush has just freed would be a SIGBUS.
 _FREE_BYTES_TO_MAP = 2**30
@@ -109,7 +110,13 @@ class Writers(Cache[int, Descriptor]):
     """Shards to write to. One that is not there is made."""
 
     def __init__(
-        self, log: LogFile, number: int, subfolder: str, geometry: Geometry, listed: ListedShards, index_room: int
+        self,
+        log: LogFile,
+        number: int,
+        subfolder: str,
+        geometry: Geometry,
+        listed: ListedShards,
+        index_room: int,
     ) -> None:
         self._log, self._number, self._subfolder = log, number, subfolder
         self._geometry, self._listed, self._index_room = geometry, listed, index_room
@@ -129,7 +136,10 @@ class Writers(Cache[int, Descriptor]):
     def open(self, shard: int) -> Descriptor:
         if file := self.open_existing(shard):
             return file
-        folder, name = self._log.local_folder().child(self._subfolder), self._geometry.shard_name(shard)
+        folder, name = (
+            self._log.local_folder().child(self._subfolder),
+            self._geometry.shard_name(shard),
+        )
         empty_index = b"\xff" * (self._geometry.chunks_per_shard * ZARR_ENTRY_BYTES)
         # Recovery from a power cut removes the shards that have no entries, but not an emptied one
         # that has been made anew; stock Zarr readers would fail on its half-saved index.
@@ -148,7 +158,12 @@ class Indexes(Cache[int, IndexFile]):
     """Index files: mapped, or downloaded. Past the budget for maps, read with system calls."""
 
     def __init__(
-        self, folder: Folder, mappings: Mappings, form: IndexFormat, per_shard: int, listed: ListedShards
+        self,
+        folder: Folder,
+        mappings: Mappings,
+        form: IndexFormat,
+        per_shard: int,
+        listed: ListedShards,
     ) -> None:
         self._folder, self._mappings, self._form = folder, mappings, form
         self._per_shard, self._listed = per_shard, listed
@@ -165,6 +180,13 @@ class Indexes(Cache[int, IndexFile]):
         if len(lacking) > 1:
             self._load(lacking[: min(_PREPARED_INDEXES, descriptor_limit())])
 
+    def drop_pages(self) -> None:
+        """A pass over a large array must not leave its whole index resident."""
+        if len(self) > _RESIDENT_INDEXES:
+            for shard in list(self):
+                if file := self.pop(shard, None):
+                    system.drop_pages(file[0])
+
     def _load(self, shards: list[int]) -> list[IndexFile]:
         names = list(map(index_name, shards))
         if isinstance(self._folder, LocalFolder):
@@ -172,7 +194,9 @@ class Indexes(Cache[int, IndexFile]):
             sources = [file and self._mapped(file) for file in list(files)]
         else:
             downloads = self._folder.read_each(names)
-            sources = [None if data is None else np.frombuffer(data, np.uint8) for data in downloads]
+            sources = [
+                None if data is None else np.frombuffer(data, np.uint8) for data in downloads
+            ]
         return list(map(self._keep, shards, sources))
 
     def _mapped(self, file: Descriptor) -> Any:

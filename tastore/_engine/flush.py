@@ -52,7 +52,9 @@ def flush(view: View) -> None:
     changed = [shard * c.geometry.per_shard for c in columns for shard in c.logged_shards()[:1]]
     history = [*log.base.history, (view.point.checksum, min(changed, default=view.size))]
     listed = [ListedShards.of(column.shards()) for column in columns]
-    base = Base(view.size, headers, listed, view.appended, system.boot_id(), history[-_REMEMBERED_LOGS:])
+    base = Base(
+        view.size, headers, listed, view.appended, system.boot_id(), history[-_REMEMBERED_LOGS:], log.most_written(view.point)
+    )
     folder.put(log.file.name, encode_log(manifest, base))
     folder.sync_entries()
 
@@ -101,7 +103,9 @@ def _apply_to_shard(view: View, shard: int, entries: Entries, is_logged: Array) 
     return file
 
 
-def _apply_to_index(view: View, folder: LocalFolder, shard: int, logged: Entries) -> Iterator[Descriptor]:
+def _apply_to_index(
+    view: View, folder: LocalFolder, shard: int, logged: Entries
+) -> Iterator[Descriptor]:
     form, found = view.column.index_format, view.column.indexes[shard]
     if found is None or found is UNREADABLE:
         folder.make_subfolder(INDEX_FOLDER)

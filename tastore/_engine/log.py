@@ -19,7 +19,14 @@ from tastore._format.log import (
     is_intact_head,
 )
 from tastore._format.manifest import StoreManifest
-from tastore._format.notes import MALFORMED, decode_base, decode_headers, notes_of, record_format, sync_word
+from tastore._format.notes import (
+    MALFORMED,
+    decode_base,
+    decode_headers,
+    notes_of,
+    record_format,
+    sync_word,
+)
 from tastore._kernel import kernel
 from tastore._model.entries import WRITTEN, Entries, Header
 from tastore._model.errors import CorruptionError, damage
@@ -55,9 +62,16 @@ class Log:
         self._words = file.data.data[: record.end // 8 * 8].cast("Q")
         self._sync_word = sync_word(record)
         self._is_local = isinstance(folder, LocalFolder)
-        self.start = kernel.Point(record.end, record.checksum, record.size, record.appended, 0, 0, 0)
+        self.start = kernel.Point(
+            record.end, record.checksum, record.size, record.appended, 0, 0, 0
+        )
         self.kernel = kernel.Log(
-            file.data, file.size, self._is_local, self.format.header.size, self.format.widths, self.start
+            file.data,
+            file.size,
+            self._is_local,
+            self.format.header.size,
+            self.format.widths,
+            self.start,
         )
         # After a reboot, a power cut may have kept any part of what was not synced.
         self.from_other_boot = self.base.boot != system.boot_id()
@@ -121,7 +135,9 @@ class Log:
         column = self._columns.get((number, element_shape))
         if column is None:
             listed = self.base.shards[number]
-            column = Column(self.kernel, self.file, self._mappings, self.manifest, number, element_shape, listed)
+            column = Column(
+                self.kernel, self.file, self._mappings, self.manifest, number, element_shape, listed
+            )
             column = self._columns.setdefault((number, element_shape), column)
         return column
 
@@ -132,7 +148,11 @@ class Log:
         log = self.kernel.data.data
         try:
             record = self.format.frame(log, start, limit) if start else None
-            return decode_headers(self.manifest, notes_of(log, record)) if record else list(self.base.headers)
+            return (
+                decode_headers(self.manifest, notes_of(log, record))
+                if record
+                else list(self.base.headers)
+            )
         except MALFORMED:
             raise self._damage(f"has a broken record at byte {start}") from None
 
@@ -177,7 +197,10 @@ class Log:
         return self._words[HEAD] != encode_head(self.start.end)
 
     def is_flush_due(self, point: kernel.Point) -> bool:
-        return point.end + point.freed + point.entries * _ENTRY_BACKLOG >= FLUSH_BACKLOG + self.start.end
+        return (
+            point.end + point.freed + point.entries * _ENTRY_BACKLOG
+            >= FLUSH_BACKLOG + self.start.end
+        )
 
     def is_ready_for_op(self, point: kernel.Point) -> bool:
         """Tell whether there is nothing to finish, to flush or to reserve first."""
@@ -206,17 +229,18 @@ class Log:
         assert self._sync_word is not None
         system.store_word(self.file.data, self._sync_word, encode_head(point.end))
 
+    def most_written(self, point: kernel.Point) -> int:
+        return min(point.size, self.base.most_written + point.entries)
+
     def keep_room(self, point: kernel.Point) -> None:
         """Reserve what a flush needs, and what clearing the elements needs."""
         needs: dict[object, int] = {}
-        clearing = 0
         for number, header in enumerate(self.headers_at(point)):
             column = self.column(number, header.element_shape)
-            unlisted = column.unlisted_shards()
-            needs |= {(number, shard): column.index_room for shard in unlisted}
-            if not column.manifest.is_gradient:  # One of those is dropped whole.
-                slots = (column.listed_count + len(unlisted)) * column.geometry.per_shard
-                clearing += min(point.size, slots) * self.format.entry_dtypes[number].itemsize
+            needs |= {(number, shard): column.index_room for shard in column.unlisted_shards()}
+        clearing = self.most_written(point) * sum(kind.itemsize for kind in self.format.entry_dtypes)
+        if self.manifest.columns[0].is_gradient:  # One of those is dropped whole.
+            clearing = 0
         self.file.roomy_until = 0
         flushing = _FLUSH_ROOM * len(self.format.widths)
         self.file.keep_room(needs | {None: flushing + min(clearing, _CLEARING_ROOM)})

@@ -2,7 +2,15 @@
 
 from tastore._folders.folder import Folder
 from tastore._folders.local import LocalFolder
-from tastore._format.log import FIRST_RECORD, HEAD, MOVED, encode_head, end_of, flags_of, is_intact_head
+from tastore._format.log import (
+    FIRST_RECORD,
+    HEAD,
+    MOVED,
+    encode_head,
+    end_of,
+    flags_of,
+    is_intact_head,
+)
 from tastore._model.errors import gone
 from tastore._platform import system
 from tastore._platform.pools import DESCRIPTORS, Cache
@@ -64,5 +72,7 @@ class LogFile:
 def mark_moved(folder: LocalFolder, name: str) -> None:
     """Make every handle on a log check, at each use, that its folder is still there."""
     data, facts = folder.map(name, growing=True)
-    if facts.size >= FIRST_RECORD and is_intact_head(head := int(data[:FIRST_RECORD].view("<u8")[HEAD])):
+    if facts.size >= FIRST_RECORD and is_intact_head(
+        head := int(data[:FIRST_RECORD].view("<u8")[HEAD])
+    ):
         system.store_word(data, HEAD, encode_head(end_of(head), flags_of(head) | MOVED))

@@ -103,7 +103,9 @@ def _wipe_column(view: View, folder: LocalFolder) -> list[str]:
                 entries = np.concatenate((entries, later))
             with suppress(FileNotFoundError):
                 file = folder.open(geometry.shard_name(shard), writing=True)
-                free_unused(file, geometry, entries, (indices >= touched.start) & (indices < touched.stop))
+                free_unused(
+                    file, geometry, entries, (indices >= touched.start) & (indices < touched.stop)
+                )
     return unused
 
 

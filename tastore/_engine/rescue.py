@@ -108,10 +108,14 @@ def _read_zarr_json(folder: Folder) -> _Described | None:
         attrs, is_group = dict(document["attributes"]), document["node_type"] == "group"
         row = attrs.pop(RECORDS_KEY if is_group else ARRAY_KEY)
         manifest, flushed = manifest_of_row(row | {"attrs": attrs}), row["flushed"]
-        size, appended = (flushed["size"], flushed["appended"]) if is_group else (document["shape"][0], 0)
+        size, appended = (
+            (flushed["size"], flushed["appended"]) if is_group else (document["shape"][0], 0)
+        )
         headers = decode_headers(manifest, flushed)
         again = encode_document(zarr_documents(manifest, size, headers, appended)[ZARR_JSON])
-        is_usable = row["format_version"] <= NEWEST_VERSION and len(bytes.fromhex(manifest.uuid)) == 16
+        is_usable = (
+            row["format_version"] <= NEWEST_VERSION and len(bytes.fromhex(manifest.uuid)) == 16
+        )
         is_usable &= size in range(MAX_SIZE + 1) and appended in range(2**63)
         if is_usable and json.loads(again) == document:
             encode_manifest(manifest)  # Raises unless its values have the right types.
@@ -121,8 +125,13 @@ def _read_zarr_json(folder: Folder) -> _Described | None:
 
 def _shards_with_files(root: Folder, described: _Described) -> Iterator[ListedShards]:
     manifest, base = described
-    for column, name, header in zip(manifest.columns, manifest.column_folders, base.headers, strict=True):
-        geometry, folder = Geometry(column, header.element_shape), root.child(name) if name else root
+    for column, name, header in zip(
+        manifest.columns, manifest.column_folders, base.headers, strict=True
+    ):
+        geometry, folder = (
+            Geometry(column, header.element_shape),
+            root.child(name) if name else root,
+        )
         yield ListedShards.of(
             shard
             for shard in range(-(-base.size // geometry.per_shard))

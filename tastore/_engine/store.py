@@ -48,6 +48,7 @@ class Store:
         self._lock = FolderLock(folder.location)
         self._mappings = Mappings()
         self._is_anchored = False
+        self._known_attrs: tuple[object, dict[str, Any]] = None, {}
         self.last_view = self._caught_up(self._open_log())
 
     # Reading
@@ -83,10 +84,25 @@ class Store:
                 raise self._error(error) from None
 
     def read_attrs(self) -> dict[str, Any]:
-        manifest = self.read(lambda view: find_manifest(self.folder))
-        if manifest.uuid != self.manifest.uuid:  # The folder was removed by hand, and made anew.
-            raise gone(self.folder.location)
-        return manifest.attrs
+        """Return the user's attrs, which the caller must not change."""
+        return self.read(self._attrs)
+
+    def _attrs(self, view: View) -> dict[str, Any]:
+        try:
+            stamp = self.folder.stamp(MANIFEST) if isinstance(self.folder, LocalFolder) else None
+        except ABSENT:
+            stamp = None
+        known_stamp, attrs = self._known_attrs
+        # A change of attrs makes a commit too, so a new file cannot pass for the one before last.
+        is_static = not isinstance(self.folder, LocalFolder)
+        if (stamp, view.point) != known_stamp or (stamp is None and not is_static):
+            manifest = find_manifest(self.folder)
+            if (
+                manifest.uuid != self.manifest.uuid
+            ):  # The folder was removed by hand, and made anew.
+                raise gone(self.folder.location)
+            self._known_attrs = (stamp, view.point), (attrs := manifest.attrs)
+        return attrs
 
     def _try_reading(self, reading: Callable[[View], T]) -> T:
         view = self.current()
@@ -101,14 +117,14 @@ class Store:
     def change(self, op: Callable[..., T], *args: Any) -> T:
         """Run ``op(view, *args)``, which may commit, under the lock. It may be run again."""
         try:
-            return self._lock.run_alone(self._change, op, args, True)
+            return self._lock.run_alone(self._change, op, args, True)  # type: ignore[no-any-return]
         except OSError as error:
             raise self._error(error) from None
 
     def change_to_free(self, op: Callable[..., T], *args: Any) -> T:
         """Like `change`, for an op that adds no value. It may use the reserve on a full disk."""
         try:
-            return self._lock.run_alone(self._change, op, args, False)
+            return self._lock.run_alone(self._change, op, args, False)  # type: ignore[no-any-return]
         except OSError as error:
             raise self._error(error) from None
 
@@ -117,7 +133,9 @@ class Store:
         self._anchor()
 
     def sync(self) -> None:
-        self.change_to_free(lambda view: sync(view) if view.log.can_mark_sync else self._flush(view))
+        self.change_to_free(
+            lambda view: sync(view) if view.log.can_mark_sync else self._flush(view)
+        )
         self._anchor()
 
     def edit_attrs(self, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
@@ -133,7 +151,9 @@ class Store:
 
         self.change(save)
 
-    def _change(self, op: Callable[..., T], args: tuple[Any, ...], adds: bool, again: bool = True) -> T:
+    def _change(
+        self, op: Callable[..., T], args: tuple[Any, ...], adds: bool, again: bool = True
+    ) -> T:
         view = self.current()
         if not view.log.is_ready_for_op(view.point):
             view = self._make_ready(adds)

@@ -87,7 +87,9 @@ class View:
     def shards(self) -> list[int]:
         """Return the shards that have any entry, flushed or logged."""
         last = (self.size - 1) // self.geometry.per_shard
-        return sorted({*(shard for shard in self.column.listed if shard <= last), *self.logged_shards()})
+        return sorted(
+            {*(shard for shard in self.column.listed if shard <= last), *self.logged_shards()}
+        )
 
     def occupied_shards(self) -> list[int]:
         """Return the shards in which any element is not unwritten."""
@@ -105,8 +107,12 @@ class View:
         shards, per_shard = self.shards(), self.geometry.per_shard
         for position, shard in enumerate(shards):
             if position % 32 == 0:
+                self.column.indexes.drop_pages()
                 self.column.indexes.prepare(np.array(shards[position : position + 32]) * per_shard)
             yield self.shard_entries(shard, lenient)
+
+    def drop_index_pages(self) -> None:
+        self.column.indexes.drop_pages()
 
     def changes_since(self, other: "View") -> tuple[Array, range] | None:
         """Return sorted indices and a range, outside which no entry differs from `other`'s.
@@ -136,7 +142,9 @@ class View:
         self.log.check_not_overtaken(self.point)
         return value
 
-    def fill(self, entries: Entries, out: Block, mapped: bool = False, padded: bool = False) -> None:
+    def fill(
+        self, entries: Entries, out: Block, mapped: bool = False, padded: bool = False
+    ) -> None:
         """See `Column.fill`. A value that passes its checksum is right, whatever flushes do."""
         self.column.fill(entries, out, mapped, padded)
 
@@ -147,11 +155,11 @@ class View:
         self.fill(entries, values, mapped)
         return values
 
-    def fill_parts(self, entries: Entries, skips: Array, lengths: Array, out: Array) -> None:
+    def fill_parts(self, entries: Entries, skips: Array | int, length: int, out: Array) -> None:
         """Lay stretches of raw elements end to end. The caller has checked those elements."""
         parts = entries.copy()
         parts["offset"] += np.sign(parts["offset"]) * skips
-        parts["length"] = parts["nbytes"] = lengths
+        parts["length"] = parts["nbytes"] = length
         failed = self.column.fetch(parts, out, mapped=False, checked=False)
         self.log.check_not_overtaken(self.point)
         if failed:
@@ -166,7 +174,9 @@ class View:
 
     def damaged(self, entries: Entries) -> list[int]:
         """Return, sorted, the indices of those elements whose entries or values are damaged."""
-        failed = entries["index"][entries["state"] == DAMAGED].tolist() + self.column.damaged(entries)
+        failed = entries["index"][entries["state"] == DAMAGED].tolist() + self.column.damaged(
+            entries
+        )
         if failed:
             self.check_is_to_blame()
         return sorted(failed)

@@ -7,8 +7,9 @@ import numpy as np
 from tastore._array import blocks
 from tastore._array.tensor_array import TensorArray
 from tastore._model.dtypes import Array
+from tastore._model.entries import CLEARED, STATE_NAMES
 from tastore._model.errors import ClearedError, ShapeError, UnwrittenError
-from tastore._model.rows import CLEARED, STATE_NAMES, Block, index_blocks, spans
+from tastore._model.indices import Block, index_blocks, spans
 from tastore._model.shapes import Shape
 
 

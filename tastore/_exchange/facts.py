@@ -8,7 +8,8 @@ import numpy as np
 from tastore._array import blocks
 from tastore._array.tensor_array import TensorArray
 from tastore._model.dtypes import Array, dtype_name
-from tastore._model.rows import DAMAGED, STATE_NAMES, UNWRITTEN, as_index_array
+from tastore._model.entries import DAMAGED, STATE_NAMES, UNWRITTEN
+from tastore._model.indices import as_index_array
 from tastore._model.shapes import PartialShape
 
 Facts = dict[str, Any]

@@ -10,8 +10,8 @@ from tastore._array.tensor_array import TensorArray
 from tastore._model.dtypes import Array
 from tastore._model.errors import InvalidArgumentError, TensorArrayError, storage_error
 from tastore._model.extras import progress_bar
+from tastore._model.indices import Block
 from tastore._model.locations import PathLike, StorageOptions, location_of
-from tastore._model.rows import Block
 from tastore._model.shapes import PartialShape, as_partial_shape
 
 _LISTED_NAMES = 20

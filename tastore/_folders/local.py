@@ -52,6 +52,11 @@ class LocalFolder:
         status = os.stat(f"{self.location}/{name}")
         return FileFacts(status.st_size, status.st_ino)
 
+    def stamp(self, name: str) -> tuple[int, ...]:
+        """Return what changes when a file is replaced or written to."""
+        status = os.stat(self.path(name))
+        return status.st_ino, status.st_size, status.st_ctime_ns
+
     def map(self, name: str, growing: bool = False) -> tuple[Array, FileFacts]:
         writable = growing and self.writable
         file = self.open(name, writable)

@@ -1,6 +1,7 @@
 """From a path or a URL to its folder."""
 
-from tastore._folders.folder import Folder, LocalFolder
+from tastore._folders.folder import Folder
+from tastore._folders.local import LocalFolder
 from tastore._folders.objects.bucket import Bucket
 from tastore._folders.objects.folder import RemoteFolder
 from tastore._model.locations import PathLike, StorageOptions, is_url, local_location, split_url

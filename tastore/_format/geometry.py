@@ -2,9 +2,9 @@
 
 import math
 
-from tastore._format.manifest import Manifest
 import numpy as np
 
+from tastore._format.manifest import Manifest
 from tastore._model.dtypes import Array, is_text
 from tastore._model.entries import Entries, shapes_of
 from tastore._model.shapes import PartialShape, Shape, is_full
@@ -68,6 +68,17 @@ class Geometry:
 
     def shapes(self, entries: Entries) -> list[Shape]:
         return shapes_of(entries) if self.ragged else [self.shape] * len(entries)
+
+    def ranks_and_dims(self, entries: Entries) -> tuple[Array, Array]:
+        """Return each element's rank, and a row of dimensions of which so many count."""
+        if self.ragged:
+            return entries["ndim"].astype(np.int64), entries["shape"]
+        dims = np.broadcast_to(np.array(self.shape, np.int64), (len(entries), len(self.shape)))
+        return np.full(len(entries), len(self.shape)), dims
+
+    def lengths(self, entries: Entries) -> Array:
+        """Return the first dimension of each element."""
+        return self.ranks_and_dims(entries)[1][:, 0].astype(np.int64)
 
     def item_counts(self, entries: Entries) -> Array:
         """Return how many numbers or strings each element has room for."""

@@ -172,7 +172,10 @@ class RecordsManifest:
         row = {item.name: getattr(self, item.name) for item in dataclasses.fields(self)}
         row["fields"] = [
             {"name": name}
-            | {key: column.to_row()[key] for key in ("dtype", "element_shape", "layout", "compression")}
+            | {
+                key: column.to_row()[key]
+                for key in ("dtype", "element_shape", "layout", "compression")
+            }
             for name, column in zip(self.fields, self.columns, strict=True)
         ]
         return {"format_version": self.version, "kind": "records", **row}
@@ -182,7 +185,9 @@ class RecordsManifest:
         known = {item.name: row[item.name] for item in dataclasses.fields(cls)}
         known["fields"] = as_fields(
             {
-                one["name"]: Field(one["dtype"], one["element_shape"], compression=one["compression"])
+                one["name"]: Field(
+                    one["dtype"], one["element_shape"], compression=one["compression"]
+                )
                 for one in row["fields"]
             }
         )

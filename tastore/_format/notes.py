@@ -29,7 +29,9 @@ class ListedShards:
     @classmethod
     def of(cls, shards: Iterable[int]) -> Self:
         numbers = np.array(sorted(shards), np.int64)
-        return cls((int(numbers[a]), int(numbers[b - 1]) + 1) for a, b in runs(numbers, numbers + 1))
+        return cls(
+            (int(numbers[a]), int(numbers[b - 1]) + 1) for a, b in runs(numbers, numbers + 1)
+        )
 
     def __contains__(self, shard: int) -> bool:
         position = bisect_right(self.runs, (shard, MAX_SIZE))
@@ -53,6 +55,7 @@ class Base(NamedTuple):
     # Of the last few logs, oldest first: the last checksum, and an index below which it changed
     # nothing. With them, a handle that has missed some flushes need not read the whole index anew.
     history: Sequence[tuple[int, int]] = ()
+    most_written: int = MAX_SIZE  # No more elements than this have a value.
 
 
 def record_format(manifest: StoreManifest) -> RecordFormat:
@@ -61,6 +64,12 @@ def record_format(manifest: StoreManifest) -> RecordFormat:
 
 def first_headers(manifest: StoreManifest) -> list[Header]:
     return [Header(column.element_shape) for column in manifest.columns]
+
+
+def empty_base(manifest: StoreManifest, header: Header | None = None) -> Base:
+    """Return a store without elements. `header` is an array's, if it knows more than at creation."""
+    headers = first_headers(manifest) if header is None else [header]
+    return Base(manifest.size, headers, [ListedShards() for _ in headers], most_written=0)
 
 
 def encode_notes(header: Header) -> bytes:
@@ -88,6 +97,7 @@ def encode_log(manifest: StoreManifest, base: Base) -> bytes:
     """Return a log without ops. Its base record ends with the word that `sync` moves on."""
     shards = [listed.runs for listed in base.shards]
     notes: dict[str, Any] = {"shards": shards, "boot": base.boot, "history": base.history}
+    notes["most_written"] = base.most_written
     if isinstance(manifest, Manifest):
         notes = base.headers[0]._asdict() | notes | {"shards": shards[0]}
     text = json.dumps(notes).encode()
@@ -113,7 +123,8 @@ def decode_base(manifest: StoreManifest, log: memoryview, limit: int) -> tuple[B
         ]
         history = [(last, _number(low, MAX_SIZE)) for last, low in notes.get("history", ())]
         headers = decode_headers(manifest, notes)
-        return Base(size, headers, shards, record.appended, notes["boot"], history), record
+        most_written = _number(notes.get("most_written", size), MAX_SIZE)
+        return Base(size, headers, shards, record.appended, notes["boot"], history, most_written), record
     except MALFORMED:
         return None
 

@@ -94,7 +94,7 @@ def zarr_documents(
 ) -> dict[str, dict[str, Any]]:
     """Return each ``zarr.json`` by its path, the root's last."""
     # Enough to rescue the values if attrs.arrow or the log is lost.
-    own = manifest.to_row() | {"attrs": {}, "created_attrs": {}}
+    own: dict[str, Any] = manifest.to_row() | {"attrs": {}, "created_attrs": {}}
     if isinstance(manifest, Manifest):
         attributes = manifest.attrs | {ARRAY_KEY: own | {"flushed": headers[0]._asdict()}}
         return {ZARR_JSON: _array_node(manifest, size, headers[0]) | {"attributes": attributes}}

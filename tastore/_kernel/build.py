@@ -36,7 +36,7 @@ def compile_kernel(target: Path, flags: Sequence[str] = ()) -> None:
     with tempfile.TemporaryDirectory() as objects:
         for name, instructions in _VARIANTS.items():
             inputs.append(Path(objects, f"{name}.o"))
-            variant = ["-O3", *instructions, f"-DVARIANT={name}", "-c", SOURCES / "hash.c"]
+            variant = ["-O3", *instructions, f"-DVARIANT={name}", "-c", str(SOURCES / "hash.c")]
             subprocess.run([*command, *variant, "-o", inputs[-1]], check=True)
         subprocess.run([*command, "-shared", *linking, *inputs, "-o", target], check=True)
 

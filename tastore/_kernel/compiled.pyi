@@ -29,7 +29,15 @@ class Point:
     freed: int  # and how many bytes of values they have made useless.
     notes_at: int  # Where the last record with notes starts.
     def __new__(
-        cls, end: int, checksum: int, size: int, appended: int, entries: int, freed: int, notes_at: int, /
+        cls,
+        end: int,
+        checksum: int,
+        size: int,
+        appended: int,
+        entries: int,
+        freed: int,
+        notes_at: int,
+        /,
     ) -> Point: ...
 
 @final
@@ -41,7 +49,14 @@ class Log:
     follows: bool  # Whether `follow` may trust the head, and replay up to it.
     known_head: int  # A head for which `point` is the last commit, or 0.
     def __new__(
-        cls, data: Array, size: int, is_mapped: bool, header_bytes: int, widths: tuple[int, ...], base: Point, /
+        cls,
+        data: Array,
+        size: int,
+        is_mapped: bool,
+        header_bytes: int,
+        widths: tuple[int, ...],
+        base: Point,
+        /,
     ) -> Log: ...
     def follow(self) -> Point | None:
         """Return the last commit, or None if reaching it takes more than a plain replay."""

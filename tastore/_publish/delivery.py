@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Protocol
 
-from tastore._folders.folder import LocalFolder
+from tastore._folders.local import LocalFolder
 from tastore._folders.location import remote_folder
 from tastore._format.geometry import INDEX_FOLDER
 from tastore._model.errors import StorageError, storage_error

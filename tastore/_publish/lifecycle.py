@@ -3,16 +3,24 @@
 import errno
 import os
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import repeat
 from operator import attrgetter
 from pathlib import Path
 
-from tastore._folders.folder import LocalFolder
-from tastore._format.log import FIRST_RECORD, HEAD, LOG, MOVED, decode_head, encode_log, head_with
-from tastore._format.manifest import MANIFEST, Manifest, encode_manifest
-from tastore._format.zarr import ZARR_JSON, encode_zarr_json
+from tastore._engine.log_file import mark_moved
+from tastore._folders.local import LocalFolder
+from tastore._folders.recognition import find_manifest, has_log, occupant
+from tastore._format.manifest import (
+    ARRAY_LOG,
+    MANIFEST,
+    RECORDS_LOG,
+    StoreManifest,
+    encode_manifest,
+)
+from tastore._format.notes import Base, encode_log
+from tastore._format.zarr import encode_document, zarr_documents
 from tastore._model.errors import (
     ArrayExistsError,
     ArrayNotFoundError,
@@ -20,33 +28,30 @@ from tastore._model.errors import (
     NotAnArrayError,
     storage_error,
 )
-from tastore._model.rows import Header
 from tastore._platform import system
-from tastore._platform.lock import is_lock_on, open_lock
-from tastore._publish.recognition import find_manifest, has_log, occupant
+from tastore._platform.lock import check_not_inside, is_lock_on, open_lock
 
 GRADIENT_FOLDER = "grad"
 
 
-def root_files(
-    manifest: Manifest, size: int, header: Header, shards: Sequence[int] = ()
-) -> dict[str, bytes]:
-    """Return the files that make an array of flushed `shards`, the one that marks it last."""
+def root_files(manifest: StoreManifest, base: Base) -> dict[str, bytes]:
+    """Return the files that make a store of flushed shards, the one that marks it last."""
+    documents = zarr_documents(manifest, base.size, base.headers, base.appended)
     return {
-        LOG: encode_log(manifest.seed, size, header, shards),
-        ZARR_JSON: encode_zarr_json(manifest, size, header),
+        manifest.log_name: encode_log(manifest, base._replace(boot=system.boot_id())),
+        **{name: encode_document(document) for name, document in documents.items()},
         MANIFEST: encode_manifest(manifest),
     }
 
 
-def write_empty_array(location: str, manifest: Manifest, header: Header) -> LocalFolder:
+def write_empty_store(folder: LocalFolder, manifest: StoreManifest, base: Base) -> None:
     """Fill a folder that nobody else knows of yet."""
-    folder = LocalFolder(location, writable=True, durable=not manifest.temporary)
-    system.make_folder(location)
-    for name, data in root_files(manifest, manifest.size, header).items():
+    for name in manifest.column_folders:
+        system.make_folder(folder.path(name))
+    for name, data in root_files(manifest, base).items():
         folder.put(name, data)
-    folder.sync_entries()
-    return folder
+    for name in {"", *manifest.column_folders}:
+        folder.sync_entries(name)
 
 
 def is_foreign(location: str) -> bool:
@@ -107,14 +112,11 @@ def delete_array(location: str, durable: bool = True) -> None:
         system.remove_folder(doomed)
 
 
-def mark_moved(location: str) -> None:
-    """Make every handle on this array check, at each use, that it is still there."""
-    with suppress(FileNotFoundError):
-        log, facts = LocalFolder(location, writable=True).map(LOG, growing=True)
-        if facts.size >= FIRST_RECORD:
-            words = log.data[:FIRST_RECORD].cast("Q")
-            if decode_head(head := words[HEAD]):
-                system.store_word(words, HEAD, head_with(head, MOVED))
+def warn_handles(location: str) -> None:
+    """Make every handle on this store check, at each use, that it is still there."""
+    for name in (ARRAY_LOG, RECORDS_LOG):
+        with suppress(FileNotFoundError, IsADirectoryError):
+            mark_moved(LocalFolder(location, writable=True), name)
 
 
 def _publish(staged: str, location: str, replace: bool) -> None:
@@ -151,12 +153,13 @@ def _retire(location: str, move: Callable[[], None]) -> bool:
 
 
 def _lock_and_mark(location: str, locks: list[system.Descriptor]) -> bool:
+    check_not_inside(location)
     with suppress(FileNotFoundError):
         locks.append(lock := open_lock(location))
         system.flock(lock.fd, system.EXCLUSIVE)
         # While this one waited, another process may have put a new array there.
         if is_lock_on(lock, location):
-            mark_moved(location)
+            warn_handles(location)
             return True
     return False
 

@@ -8,7 +8,7 @@ from multiprocessing.util import Finalize
 from tastore._model.errors import storage_error
 from tastore._model.extras import uncompiled
 from tastore._platform import system
-from tastore._publish.lifecycle import mark_moved
+from tastore._publish.lifecycle import warn_handles
 
 
 class Scratch:
@@ -31,5 +31,5 @@ class Scratch:
 def _remove(location: str) -> None:
     with suppress(OSError):
         for name in os.listdir(location):
-            mark_moved(os.path.join(location, name))
+            warn_handles(os.path.join(location, name))
     system.remove_folder(location)

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tastore._folders.objects.folder import CLAIM, RemoteFolder
-from tastore._format.log import LOG
+from tastore._folders.recognition import find_manifest, has_log
+from tastore._format.manifest import ARRAY_LOG as LOG
 from tastore._format.manifest import MANIFEST
 from tastore._format.zarr import ZARR_JSON
 from tastore._model.errors import (
@@ -22,7 +23,6 @@ from tastore._model.errors import (
     NotAnArrayError,
     StorageError,
 )
-from tastore._publish.recognition import find_manifest, has_log
 
 _ROOT_FILES = (MANIFEST, ZARR_JSON, LOG)
 _STAGED = ".tastore-"

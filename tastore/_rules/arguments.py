@@ -16,8 +16,8 @@ from tastore._model.errors import (
     ResultTooLargeError,
     ShapeError,
 )
+from tastore._model.indices import Indices
 from tastore._model.limits import MAX_SIZE
-from tastore._model.rows import Indices
 
 _INT64 = np.dtype(np.int64)
 
@@ -35,7 +35,7 @@ def as_int(value: Any, name: str, where: str) -> int:
                 return operator.index(value)
     except (TypeError, ValueError):
         pass
-    raise DTypeError(f"{name} must be one integer for {where}, got {_shown(value)}.")
+    raise DTypeError(f"{name} must be one integer for {where}, got {shown(value)}.")
 
 
 def as_ints(values: Any, name: str, where: str) -> Array:
@@ -72,6 +72,11 @@ def as_indices(values: Any, where: str) -> Indices:
     return values if is_plain else as_ints(values, "indices", where)
 
 
+def as_one_or_more(values: Any, where: str) -> Indices:
+    is_one = isinstance(values, int) or getattr(values, "ndim", 1) == 0
+    return as_indices([values] if is_one else values, where)
+
+
 def _as_array(values: Any, name: str, where: str) -> Array:
     try:
         shape = apparent_shape(values)  # First, so that a huge value is never built.
@@ -85,16 +90,16 @@ def _as_array(values: Any, name: str, where: str) -> Array:
 def _no_vector(shape: tuple[int, ...], name: str, where: str) -> ShapeError:
     if len(shape) == 1:
         return ShapeError(
-            f"Got {_shown(shape[0])} {name} for {where}, but the limit for one call is {MAX_SIZE}."
+            f"Got {shown(shape[0])} {name} for {where}, but the limit for one call is {MAX_SIZE}."
         )
     return ShapeError(f"{name} must be a vector for {where}, got shape {shape}.")
 
 
 def _out_of_range(number: int, name: str, where: str) -> OutOfRangeError:
-    return OutOfRangeError(f"{name} holds {_shown(number)}, which is out of range for {where}.")
+    return OutOfRangeError(f"{name} holds {shown(number)}, which is out of range for {where}.")
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     """Return a short repr, which is quick for a long list too."""
     if isinstance(value, int) and value.bit_length() > 128:  # Python refuses to print the largest.
         return f"an integer of {value.bit_length()} bits"
@@ -104,15 +109,22 @@ def _shown(value: Any) -> str:
 def as_size(value: Any, where: str) -> int:
     if isinstance(value, tuple | list):
         raise DTypeError(
-            f"size counts the elements of {where}, got {_shown(value)}. Give the shape of each one "
+            f"size counts the elements of {where}, got {shown(value)}. Give the shape of each one "
             "as element_shape."
         )
     size = as_int(value, "size", where)
     if not 0 <= size <= MAX_SIZE:
         raise InvalidArgumentError(
-            f"The size of {where} must be from 0 to {MAX_SIZE}, got {_shown(size)}."
+            f"The size of {where} must be from 0 to {MAX_SIZE}, got {shown(size)}."
         )
     return size
+
+
+def as_count(value: Any, name: str, where: str) -> int:
+    count = as_int(value, name, where)
+    if count < 1:
+        raise InvalidArgumentError(f"{name} must be at least 1 for {where}, got {shown(count)}.")
+    return min(count, 2**62)
 
 
 def as_text(value: Any, name: str) -> str:
@@ -120,7 +132,7 @@ def as_text(value: Any, name: str) -> str:
         text = value.decode() if isinstance(value, bytes) else value
         return str.encode(text).decode()
     except (TypeError, UnicodeError):
-        raise DTypeError(f"{name} must be valid text, got {_shown(value)}.") from None
+        raise DTypeError(f"{name} must be valid text, got {shown(value)}.") from None
 
 
 def extremes(indices: Indices) -> tuple[int, int]:
@@ -128,6 +140,11 @@ def extremes(indices: Indices) -> tuple[int, int]:
     if isinstance(indices, range):
         return min(indices[0], indices[-1]), max(indices[0], indices[-1])
     return int(indices.min()), int(indices.max())
+
+
+def last_of_each(indices: Array) -> Array:
+    """Return, sorted, the position at which each distinct index comes last."""
+    return np.sort(len(indices) - 1 - np.unique(indices[::-1], return_index=True)[1])
 
 
 def first_repeat(indices: Indices) -> int | None:

@@ -2,6 +2,7 @@
 
 from tastore._model.casting import check_element_bytes
 from tastore._model.dtypes import Array, DType, dtype_name, is_text
+from tastore._model.entries import CLEARED, UNWRITTEN, WRITTEN
 from tastore._model.errors import (
     AlreadyWrittenError,
     DTypeError,
@@ -10,8 +11,8 @@ from tastore._model.errors import (
     ShapeError,
 )
 from tastore._model.limits import MAX_DIMENSION, MAX_RANK, MAX_SIZE
-from tastore._model.rows import CLEARED, UNWRITTEN, WRITTEN
 from tastore._model.shapes import PartialShape, Shape, compatible
+from tastore._rules.arguments import shown
 
 
 def check_index(where: str, index: int, size: int, dynamic: bool, has_gradients: bool) -> None:
@@ -25,7 +26,9 @@ def check_index(where: str, index: int, size: int, dynamic: bool, has_gradients:
         advice = "It cannot grow while it has gradients; drop_grad removes them."
     else:
         advice = "Write below that, or let it grow by creating it with dynamic_size=True."
-    raise OutOfRangeError(f"Cannot write index {index} of {where}: its size is {size}. {advice}")
+    raise OutOfRangeError(
+        f"Cannot write index {shown(index)} of {where}: its size is {size}. {advice}"
+    )
 
 
 def check_storable(where: str, shape: Shape, dtype: DType, max_rank: int) -> None:
@@ -95,10 +98,10 @@ def check_sum(where: str, index: int, state: int, held: Shape, shape: Shape, dty
         )
 
 
-def check_row_count(where: str, index_count: int, row_count: int) -> None:
-    if index_count != row_count:
+def check_value_count(where: str, index_count: int, value_count: int) -> None:
+    if index_count != value_count:
         raise ShapeError(
-            f"Cannot scatter into {where}: got {index_count} indices but {row_count} values."
+            f"Cannot scatter into {where}: got {index_count} indices but {value_count} values."
         )
 
 

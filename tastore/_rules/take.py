@@ -3,6 +3,7 @@
 import numpy as np
 
 from tastore._model.dtypes import Array
+from tastore._model.entries import CLEARED, UNWRITTEN, Entries, shapes_of
 from tastore._model.errors import (
     ClearedError,
     OutOfRangeError,
@@ -10,9 +11,9 @@ from tastore._model.errors import (
     UnimplementedError,
     UnwrittenError,
 )
-from tastore._model.rows import CLEARED, UNWRITTEN, Indices, Rows, shapes_of
+from tastore._model.indices import Indices
 from tastore._model.shapes import PartialShape, Shape, compatible, is_full, merge
-from tastore._rules.arguments import extremes, first_repeat
+from tastore._rules.arguments import extremes, first_repeat, shown
 
 
 def check_range(where: str, indices: Indices, size: int) -> None:
@@ -23,28 +24,34 @@ def check_range(where: str, indices: Indices, size: int) -> None:
 
 
 def out_of_range(where: str, index: int, size: int) -> OutOfRangeError:
-    advice = " Only ta[...] counts from the end." if -size <= index < 0 else ""
+    advice = " Only indexing with [...] counts from the end." if -size <= index < 0 else ""
     return OutOfRangeError(
-        f"Index {index} is out of range for {where}: its size is {size}.{advice}"
+        f"Index {shown(index)} is out of range for {where}: its size is {size}.{advice}"
     )
 
 
 def check_cleared_once(where: str, indices: Indices) -> None:
     """For reads that clear: the second of two would find the element cleared."""
     if (index := first_repeat(indices)) is not None:
-        raise _cleared(where, index)
+        raise _cleared(where, index, reads_clear=True)
 
 
-def check_states(where: str, rows: Rows, element_shape: PartialShape, looking: bool) -> None:
+def check_states(
+    where: str,
+    entries: Entries,
+    element_shape: PartialShape,
+    looking: bool,
+    reads_clear: bool = False,
+) -> None:
     """Refuse cleared elements, and unwritten ones unless an op can give zeros for them."""
-    refused = rows["state"] == CLEARED
+    refused = entries["state"] == CLEARED
     if looking or not is_full(element_shape):
-        refused |= rows["state"] == UNWRITTEN
+        refused |= entries["state"] == UNWRITTEN
     if refused.any():
-        index, state = rows[["index", "state"]][refused.argmax()].tolist()
+        index, state = entries[["index", "state"]][refused.argmax()].tolist()
         if state == CLEARED:
-            raise _cleared(where, index)
-        advice = "missing() lists such elements"
+            raise _cleared(where, index, reads_clear)
+        advice = "missing() lists such elements, and written() those to pass as indices"
         if not looking:
             advice = f"zeros need a full element_shape, but that is {element_shape}"
         raise UnwrittenError(
@@ -52,12 +59,14 @@ def check_states(where: str, rows: Rows, element_shape: PartialShape, looking: b
         )
 
 
-def _cleared(where: str, index: int) -> ClearedError:
-    return ClearedError(
-        f"Cannot read index {index} of {where}: it has been cleared. To read an element more than "
-        "once, create the array with clear_after_read=False; but the gradient of a temporary array "
-        "always clears."
-    )
+def _cleared(where: str, index: int, reads_clear: bool) -> ClearedError:
+    advice = "written() lists the elements that have a value, and replace gives it a new one."
+    if reads_clear:
+        advice = (
+            "To read an element more than once, use ta[index], or create the array with "
+            "clear_after_read=False; but the gradient of a temporary array always clears."
+        )
+    return ClearedError(f"Cannot read index {index} of {where}: it has been cleared. {advice}")
 
 
 def refined_shape(where: str, element_shape: PartialShape, wanted: PartialShape) -> PartialShape:
@@ -68,10 +77,10 @@ def refined_shape(where: str, element_shape: PartialShape, wanted: PartialShape)
     return merge(element_shape, wanted)
 
 
-def check_all_fit(where: str, rows: Rows, wanted: PartialShape) -> None:
+def check_all_fit(where: str, entries: Entries, wanted: PartialShape) -> None:
     """Refuse a shape that contradicts any of these ragged elements."""
-    rows = rows[rows["state"] != UNWRITTEN]
-    for index, shape in zip(rows["index"].tolist(), shapes_of(rows), strict=True):
+    entries = entries[entries["state"] != UNWRITTEN]
+    for index, shape in zip(entries["index"].tolist(), shapes_of(entries), strict=True):
         if not compatible(wanted, shape):
             raise ShapeError(
                 f"Cannot read {where} as elements of shape {wanted}: "
@@ -96,16 +105,23 @@ def check_concatenable(where: str, index: int, shape: PartialShape, tail: Partia
         refined_shape(where, shape, None if tail is None else (None, *tail))
 
 
-def check_joinable(where: str, rows: Rows, first: Shape, along_axis_0: bool) -> None:
+def check_has_rows(where: str, index: int, shape: PartialShape) -> None:
+    if shape == ():
+        raise ShapeError(f"Index {index} of {where} is a scalar, which has no rows to take or pad.")
+
+
+def check_joinable(where: str, entries: Entries, first: Shape, along_axis_0: bool) -> None:
     """Check that ragged elements have the shape `first`, or may differ only along axis 0."""
     start = int(along_axis_0)
-    dims: Array = rows["shape"][:, start : len(first)]
-    differs = (rows["ndim"] != len(first)) | (dims != np.array(first[start:], np.int64)).any(axis=1)
+    dims: Array = entries["shape"][:, start : len(first)]
+    differs = (entries["ndim"] != len(first)) | (dims != np.array(first[start:], np.int64)).any(
+        axis=1
+    )
     if differs.any():
-        row = rows[differs][:1]
+        entry = entries[differs][:1]
         rule = "agree after their first axis" if along_axis_0 else "have one shape"
         raise ShapeError(
-            f"Cannot join elements of {where}: index {row['index'][0]} has shape "
-            f"{shapes_of(row)[0]}, but the first has shape {first}, and they must {rule}. "
+            f"Cannot join elements of {where}: index {entry['index'][0]} has shape "
+            f"{shapes_of(entry)[0]}, but the first has shape {first}, and they must {rule}. "
             "ta[indices] gives them as a list."
         )

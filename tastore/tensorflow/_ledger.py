@@ -20,8 +20,8 @@ import numpy as np
 from tastore._array.tensor_array import TensorArray
 from tastore._model.dtypes import Array, DType
 from tastore._model.errors import UnimplementedError
+from tastore._model.indices import groups
 from tastore._model.locations import PathLike
-from tastore._model.rows import groups
 
 TOKEN_LENGTH = 4
 _TAG_BITS = 28  # So float64 adds the tags of 2**25 reads exactly.

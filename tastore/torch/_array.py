@@ -13,8 +13,8 @@ from tastore._array.looking import resolve, selects_many, split_key
 from tastore._model.dtypes import Array, as_dtype
 from tastore._model.errors import ClosedError, UnimplementedError
 from tastore._model.extras import uncompiled
+from tastore._model.indices import as_index_array
 from tastore._model.locations import PathLike, local_location
-from tastore._model.rows import as_index_array
 from tastore._model.shapes import PartialShape
 from tastore._rules.arguments import as_int, as_ints
 from tastore.torch._tensors import joined, to_tensor, torch_dtype

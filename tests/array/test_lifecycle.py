@@ -161,10 +161,11 @@ def test_any_path_works_and_outlives_a_change_of_directory(tmp_path, monkeypatch
 
 
 def test_a_newer_format_is_refused(path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(manifest, "FORMAT_VERSION", 2)
-        tastore.create(path, "f4").close()
-    with pytest.raises(tastore.TensorArrayError, match=r"format version 2.*Upgrade tastore"):
+    tastore.create(path, "f4").close()
+    found = manifest.decode_manifest((path / "attrs.arrow").read_bytes(), "")
+    monkeypatch.setattr(manifest.Manifest, "version", 3)
+    (path / "attrs.arrow").write_bytes(manifest.encode_manifest(found))
+    with pytest.raises(tastore.TensorArrayError, match=r"format version 3.*Upgrade tastore"):
         tastore.open(path)
 
 

@@ -11,7 +11,7 @@ import zarr
 import tastore
 from tastore._array.values import as_values, kept
 from tastore._model.dtypes import as_dtype
-from tastore._model.rows import elements_of
+from tastore._model.indices import elements_of
 from tests.array.test_dtypes import sample
 from tests.array.test_streaming import growths
 from tests.support import assert_all_same, assert_same, run_python

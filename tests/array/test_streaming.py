@@ -126,7 +126,8 @@ def test_bulk_paths_agree_with_single_reads_across_shards(path, form):
 
 @pytest.mark.parametrize("mapped_bytes", [0, 2**30])
 def test_threads_and_maps_give_what_plain_reads_give(path, form, monkeypatch, mapped_bytes):
-    monkeypatch.setattr("tastore._engine.shard_maps.MAPPED_BYTES", mapped_bytes)
+    monkeypatch.setattr("tastore._platform.pools.MAPPED_VALUES.limit", mapped_bytes)
+    monkeypatch.setattr("tastore._platform.pools.MAPPED_INDEXES.limit", mapped_bytes)
     values = np.random.default_rng(0).random((40, 20_000, 3), np.float32)
     shape = (None, 3) if form.ragged else (20_000, 3)
     ta = tastore.create(path, "f4", element_shape=shape, compression=form.compression)
@@ -137,7 +138,7 @@ def test_threads_and_maps_give_what_plain_reads_give(path, form, monkeypatch, ma
     assert_all_same(map(ta.read, range(40)), values)
 
 
-def test_the_table_of_a_much_read_array_gives_what_plain_reads_give(path, form):
+def test_a_much_read_array_follows_its_writer(path, form):
     ta = form.create(path, 20_000)
     written = [*range(100), *range(16_380, 16_400)]
     ta.scatter(written, [form.value(index) for index in written]).flush()
@@ -148,7 +149,6 @@ def test_the_table_of_a_much_read_array_gives_what_plain_reads_give(path, form):
         for _ in range(8):
             assert_all_same(map(reader.read, expected), expected.values())
             assert_all_same(reader[list(expected)[2:]], list(expected.values())[2:])
-        assert (reader._handle.tabulator.table is None) == bool(form.compression)
         assert_all_same(reader[[1, 16_399]], [expected[1], expected[16_399]])
         pytest.raises(tastore.ClearedError, reader.gather, [0, 2])
         pytest.raises(tastore.UnwrittenError, reader.__getitem__, [0, 100])
@@ -162,7 +162,7 @@ def test_the_table_of_a_much_read_array_gives_what_plain_reads_give(path, form):
     pytest.raises(tastore.InvalidArgumentError, reader.read, 0)
 
 
-def test_the_table_does_not_hide_later_damage(path):
+def test_earlier_reads_do_not_hide_later_damage(path):
     ta = tastore.create(path, "uint8", element_shape=[8]).unstack(np.ones((4, 8)))
     for _ in range(50):
         ta.read(3)

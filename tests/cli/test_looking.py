@@ -18,7 +18,7 @@ def array(path, form):
 
 
 def damage_element(path, index):
-    row = tastore.open(path)._handle.store.current().rows(np.array([index]))[0]
+    row = tastore.open(path)._handle.current().entries(np.array([index]))[0]
     with next(path.glob("c.*")).open("r+b") as shard:
         os.pwrite(shard.fileno(), b"\xa5\x5a", int(row["offset"]))
 

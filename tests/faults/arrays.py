@@ -24,7 +24,8 @@ def miniature():
         for name in ("_MAX_SLOTTED_PER_SHARD", "_MAX_APPENDED_PER_SHARD"):
             patches.enter_context(mock.patch.object(geometry, name, PER_SHARD))
         patches.enter_context(mock.patch.object(geometry, "_CHUNK_BYTES", 8192))
-        patches.enter_context(mock.patch.object(system, "sync", lambda file: None))
+        for name in ("sync", "start_sync"):
+            patches.enter_context(mock.patch.object(system, name, lambda *args: None))
         yield
 
 

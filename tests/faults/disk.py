@@ -15,6 +15,9 @@ from tastore._platform import system
 from tests.faults.injection import CALLS, intercepted, os_error
 
 
+_SYNC_HELPERS = ("put", "sync_files", "sync_entries", "sync_in_groups", "_sync_folders")
+
+
 class File:
     def __init__(self, grain, data=b""):
         self._grain = grain
@@ -25,6 +28,12 @@ class File:
     def grow(self, length):
         if length > len(self.live):
             self.live += bytes(length - len(self.live))
+            self._lengths.append(length)
+
+    def cut(self, length):
+        if length < len(self.live):
+            self.write(length, bytes(len(self.live) - length))
+            del self.live[length:]
             self._lengths.append(length)
 
     def write(self, offset, data):
@@ -43,7 +52,7 @@ class File:
 
     def image(self, survivors):
         """``survivors(n)`` says how many of n changes, in order, have reached the disk."""
-        data = bytearray(self._saved.ljust(len(self.live), b"\0"))
+        data = bytearray(self._saved.ljust(max(self._lengths), b"\0"))
         for start, versions in self._versions.items():
             if count := survivors(len(versions)):
                 data[start : start + len(versions[count - 1])] = versions[count - 1]
@@ -89,9 +98,7 @@ def _address(buffer):
 def _sync_site(file):
     """Name a sync by the function that asks for it and by the kind of file."""
     frame = sys._getframe()
-    while "/tastore/_" not in frame.f_code.co_filename or frame.f_globals["__name__"].endswith(
-        ".folder"
-    ):
+    while "/tastore/_" not in frame.f_code.co_filename or frame.f_code.co_name in _SYNC_HELPERS:
         frame = frame.f_back
     name = Path(file.path).name.removesuffix(".new")
     if os.path.isdir(file.path):
@@ -159,6 +166,12 @@ class Disk:
     def _extend(self, file, size):
         self._file(file).grow(size)
 
+    def _truncate(self, file, size):
+        self._file(file).cut(size)
+
+    def _reserve(self, file, offset, length):
+        pass
+
     def _punch(self, file, offset, length):
         length = min(length, system.file_size(file) - offset)
         if length > 0:
@@ -167,7 +180,7 @@ class Disk:
     def _store_word(self, words, position, word):
         self._by_address[_address(words)].write(8 * position, word.to_bytes(8, "little"))
 
-    def _sync(self, file):
+    def _sync(self, file, whole=True):
         node = self._node(file.path) if os.path.isdir(file.path) else self._file(file)
         if self.failing_sync == 0:
             self.failing_sync = None

@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 
+from tastore._kernel import kernel
 from tastore._platform import system
 from tests.faults.processes import die
 
@@ -15,6 +16,8 @@ CALLS = (
     "create_file",
     "write_at",
     "extend",
+    "truncate",
+    "reserve",
     "punch",
     "sync",
     "store_word",
@@ -25,13 +28,14 @@ CALLS = (
     "remove_folder",
 )
 CANNOT_FAIL = ("store_word", "remove_folder")  # A store to memory, and a call that never raises.
-_NEED_SPACE = ("create_file", "write_at", "extend", "make_folder")
+_NEED_SPACE = ("create_file", "write_at", "extend", "reserve", "make_folder")
 
 
 @contextmanager
 def intercepted(handler, names=CALLS):
-    """Send each call to ``handler(name, real_function, *args)``."""
+    """Send each call to ``handler(name, real_function, *args)``, the compiled kernel's too."""
     with ExitStack() as patches:
+        patches.callback(kernel.route_io, kernel.route_io(system))
         for name in names:
             stand_in = functools.partial(handler, name, getattr(system, name))
             patches.enter_context(mock.patch.object(system, name, stand_in))

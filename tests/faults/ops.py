@@ -53,6 +53,9 @@ OPS = {
     "scatter": Op(lambda form, ta, path: ta.scatter([17, 2, 12], values(form, [20, 21, 22]))),
     "extend": Op(lambda form, ta, path: ta.extend(values(form, range(20, 26)))),
     "replace": Op(lambda form, ta, path: ta.replace(0, value(form, 20))),
+    "replace-many": Op(
+        lambda form, ta, path: ta.scatter([8, 2, 3, 8, 14], values(form, range(20, 25)), replace=True)
+    ),
     "clear": Op(lambda form, ta, path: ta.clear([0, 6, 8])),
     "clearing-gather": Op(lambda form, ta, path: ta.gather([0, 6, 9]), queue),
     "attrs": Op(lambda form, ta, path: ta.attrs.update(step=1), errors_undo=False),
@@ -63,8 +66,10 @@ OPS = {
     "gradient-write": Op(
         lambda form, ta, path: ta.grad("loss").write(8, value(form, 8)), with_gradient
     ),
+    "take-grad": Op(lambda form, ta, path: ta.take_grad("loss"), with_gradient),
     "grad": Op(lambda form, ta, path: ta.grad("loss"), errors_undo=False),
     "drop-grad": Op(lambda form, ta, path: ta.drop_grad("loss"), with_gradient, errors_undo=False),
+    "sync": Op(lambda form, ta, path: ta.sync(), with_gradient),
     "flush": Op(lambda form, ta, path: ta.flush(), with_gradient),
     "delete": Op(lambda form, ta, path: tastore.delete(path), with_gradient, True, False),
 }
@@ -82,7 +87,7 @@ class Trials:
         self.before = state_at(self.path)
         self.run()
         self.after = state_at(self.path)
-        assert self.before != self.after or op is OPS["flush"]
+        assert self.before != self.after or op in (OPS["flush"], OPS["sync"])
 
     def reset(self):
         self.path = fresh_copy(self._template, self._place)

@@ -14,7 +14,7 @@ from tests.faults.processes import Child, alive, isolated
 WRITERS = 4
 KILLS_PER_ARRAY = 25
 MAX_OPS = 4000  # Of one writer's life.
-APPEND, EXTEND, REPLACE, SUM, FLUSH = range(5)
+APPEND, EXTEND, REPLACE, SUM, FLUSH, SYNC = range(6)
 LIVES = WRITERS + KILLS_PER_ARRAY
 
 
@@ -24,7 +24,7 @@ def shared(*shape):
 
 
 def plan(seed, life):
-    return random.Random(seed * LIVES + life).choices(range(5), [30, 15, 25, 25, 2], k=MAX_OPS)
+    return random.Random(seed * LIVES + life).choices(range(6), [30, 15, 25, 25, 2, 3], k=MAX_OPS)
 
 
 def first_tag(life, op):
@@ -54,8 +54,12 @@ class Round:
                 self.indices[life, op] = data.append(value(self.form, tag))
             elif kind == EXTEND:
                 self.indices[life, op] = data.extend(values(self.form, range(tag, tag + 3)))[0]
-            elif kind == REPLACE:
+            elif kind == REPLACE and op % 2:
                 data.replace(writer, value(self.form, tag))
+            elif kind == REPLACE:
+                data.scatter([writer] * 2, values(self.form, [0, tag]), replace=True)
+            elif kind == SYNC:
+                data.sync()
             elif kind == SUM:
                 self.sums.scatter([writer, WRITERS], [self.one, self.one])
             else:

@@ -49,14 +49,16 @@ class Workload:
             self._images.append(self.disk.image(self.rng))
 
     @contextmanager
-    def step(self, flushes=False):
+    def step(self, flushes=False, syncs=False):
         self._images = []
         yield
         self._states.append(state_at(self.path))
         self.cuts += [(image, list(self._states)) for image in self._images]
-        if flushes:
+        if flushes or syncs:
             del self._states[:-1]
-        if flushes and self._is_of_interest():
+        if syncs:
+            self._states *= 2  # One state alone says that stock Zarr must show it too.
+        if (flushes or syncs) and self._is_of_interest():
             self.cuts.append((self.disk.image(self.rng), list(self._states)))
 
     def run(self):
@@ -70,6 +72,9 @@ class Workload:
                 for _ in range(5):
                     with self.step():
                         self._change(ta)
+                    if self.rng.random() < 0.3:
+                        with self.step(syncs=True):
+                            ta.sync()
                 if self.rng.random() < 0.4:
                     self._fail_a_sync(ta)
                 with self.step(flushes=True):
@@ -86,7 +91,7 @@ class Workload:
         with self.step(), suppress(tastore.TensorArrayError):
             if self.rng.random() < 0.7:
                 self.disk.failing_sync = self.rng.randrange(8)
-                ta.flush()
+                self.rng.choice([ta.flush, ta.flush, ta.sync])()
             else:
                 self.disk.failing_sync = self.rng.randrange(3)
                 ta.attrs["step"] = next(self._tags)
@@ -96,6 +101,7 @@ class Workload:
         form, rng = self.form, self.rng
         new = values(form, [next(self._tags) for _ in range(rng.randint(2, 5))])
         kinds = ["append", "extend", "gap", "fill", "replace", "clear", "empty", "attrs", "fail"]
+        kinds.append("replace many")
         if not ta.dynamic_size:
             kinds = ["sum", "sum", "sum", "replace", "clear"]
         match rng.choice(kinds) if len(ta) else "extend":
@@ -110,6 +116,8 @@ class Workload:
                 ta.scatter(holes, new[: len(holes)]) if len(holes) else ta.append(new[0])
             case "replace":
                 ta.replace(rng.randrange(len(ta)), new[0])
+            case "replace many":
+                ta.scatter(rng.choices(range(len(ta) + 1), k=len(new)), new, replace=True)
             case "clear":
                 ta.clear(rng.choices(range(len(ta)), k=2))
             case "empty":
@@ -194,20 +202,23 @@ def test_a_power_cut_keeps_flushed_data_and_whole_ops(form, tmp_path, long, tall
 @pytest.mark.parametrize(
     "site",
     [
-        "write_empty_array: log",
-        "write_empty_array: attrs.arrow",
-        "write_empty_array: folder",
+        "write_empty_store: log",
+        "write_empty_store: attrs.arrow",
+        "write_empty_store: folder",
         "staging: folder",
-        "write_manifest: attrs.arrow",
-        "_sync_committed: shard",
-        "_sync_committed: folder",
-        "_sync_committed: log",
+        "save: attrs.arrow",
+        "sync: shard",
+        "sync: log",
+        "sync: folder",
+        "sync_all: shard",
+        "sync_all: folder",
+        "sync_all: log",
         "flush: log",
-        "_apply_to_shard: shard",
+        "_apply_column: shard",
+        "_apply_column: index file",
+        "_apply_column: index folder",
         "_apply_to_index: index file",
-        "update: index file",
         "flush: zarr.json",
-        "flush: index folder",
         "flush: folder",
         "delete_array: folder",
     ],

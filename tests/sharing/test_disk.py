@@ -128,11 +128,11 @@ def test_a_flush_syncs_what_the_maker_of_an_array_or_a_gradient_could_not(path, 
     synced, failing = [], set()
     sync = system.sync
 
-    def sync_or_fail(file):
+    def sync_or_fail(file, *args):
         if file.path in failing:
             raise OSError(errno.EIO, "injected")
         synced.append(file.path)
-        sync(file)
+        sync(file, *args)
 
     monkeypatch.setattr(system, "sync", sync_or_fail)
     failing.add(str(path.parent))

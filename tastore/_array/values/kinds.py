@@ -10,8 +10,8 @@ from tastore._model.casting import convert
 from tastore._model.casting.text import text_length
 from tastore._model.dtypes import Array, DType
 from tastore._model.errors import OutOfRangeError
+from tastore._model.indices import BLOCK_BYTES, BLOCK_ELEMENTS, Block
 from tastore._model.limits import MAX_SIZE
-from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS, Block
 from tastore._model.shapes import Shape
 from tastore._platform import system
 
@@ -123,7 +123,7 @@ def memory_of(array: Array) -> int:
 
 
 def rows_per_block(tail: Shape, itemsize: int) -> int:
-    return min(BLOCK_ROWS, max(1, BLOCK_BYTES // max(1, math.prod(tail) * itemsize)))
+    return min(BLOCK_ELEMENTS, max(1, BLOCK_BYTES // max(1, math.prod(tail) * itemsize)))
 
 
 def in_blocks(arrays: Iterable[Array]) -> Iterator[list[Array]]:
@@ -137,7 +137,7 @@ def in_blocks(arrays: Iterable[Array]) -> Iterator[list[Array]]:
             block, nbytes = [], 0
         block.append(array)
         nbytes += size
-        if nbytes >= BLOCK_BYTES or len(block) == BLOCK_ROWS:
+        if nbytes >= BLOCK_BYTES or len(block) == BLOCK_ELEMENTS:
             yield block
             block, nbytes = [], 0
     if block:

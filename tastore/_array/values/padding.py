@@ -13,7 +13,7 @@ from tastore._model.casting.containers import UnfitValueError, apparent_shape, i
 from tastore._model.casting.conversion import refusal
 from tastore._model.dtypes import Array, DType
 from tastore._model.errors import ShapeError
-from tastore._model.rows import Block
+from tastore._model.indices import Block
 from tastore._model.shapes import Shape
 
 

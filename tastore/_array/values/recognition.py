@@ -16,7 +16,7 @@ from tastore._model.casting import check_element_bytes, convert
 from tastore._model.casting.containers import full_shape, is_jagged, is_nesting, is_scalar_type
 from tastore._model.dtypes import Array, DType, is_text
 from tastore._model.errors import DTypeError
-from tastore._model.rows import BLOCK_BYTES
+from tastore._model.indices import BLOCK_BYTES
 from tastore._model.shapes import PartialShape
 from tastore._rules import put
 from tastore._rules.arguments import as_ints

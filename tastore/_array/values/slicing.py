@@ -12,7 +12,7 @@ from tastore._array.values.spool import Spool
 from tastore._model.casting.containers import full_shape, to_numpy
 from tastore._model.casting.text import text_length
 from tastore._model.dtypes import Array, DType, is_text
-from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS
+from tastore._model.indices import BLOCK_BYTES, BLOCK_ELEMENTS
 from tastore._model.shapes import Shape
 from tastore._platform import system
 
@@ -82,7 +82,7 @@ def raw_blocks(
                 yield from (band[at : at + step] for at in range(0, len(band), step))
 
 
-def blocks_of_unknown_size(value: Any, shape: Shape, most: int = BLOCK_ROWS) -> Iterator[Any]:
+def blocks_of_unknown_size(value: Any, shape: Shape, most: int = BLOCK_ELEMENTS) -> Iterator[Any]:
     """Yield stretches of rows that hold text or arrays, going by the size of those before."""
     edges = _chunk_edges(value, shape)
     start, step = 0, 1

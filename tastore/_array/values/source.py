@@ -21,7 +21,7 @@ from tastore._model.casting.conversion import refusal
 from tastore._model.casting.text import text_length
 from tastore._model.dtypes import Array, DType, is_text
 from tastore._model.errors import ShapeError
-from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS, Block, spans
+from tastore._model.indices import BLOCK_BYTES, BLOCK_ELEMENTS, Block, spans
 from tastore._model.shapes import Shape
 
 
@@ -46,7 +46,7 @@ class Unread:
         count = math.prod(self.shape)
         if not is_text(self.dtype) or not count:
             return count * self.dtype.itemsize <= BLOCK_BYTES
-        if count > BLOCK_ROWS or not isinstance(self.value, list | np.ndarray):
+        if count > BLOCK_ELEMENTS or not isinstance(self.value, list | np.ndarray):
             return False
         return text_length(self.value) + getattr(self.value, "nbytes", 0) <= BLOCK_BYTES
 
@@ -113,8 +113,8 @@ class Source:
     def blocks(self) -> Iterator[Array]:
         """Yield all rows in order, in blocks of bounded size."""
         if self._whole is not None:
-            for start in range(0, self.length, BLOCK_ROWS):
-                yield self._whole[start : start + BLOCK_ROWS]
+            for start in range(0, self.length, BLOCK_ELEMENTS):
+                yield self._whole[start : start + BLOCK_ELEMENTS]
         elif self._drained is not None:
             yield from cast(Iterator[Array], self._drained.blocks())
         else:
@@ -128,7 +128,7 @@ class Source:
             yield from in_blocks(self._pieces_of_blocks(lengths))
             return
         start, row_bytes = 0, math.prod(self.tail) * self.dtype.itemsize
-        for span in spans(np.maximum(lengths * row_bytes, BLOCK_BYTES // BLOCK_ROWS)):
+        for span in spans(np.maximum(lengths * row_bytes, BLOCK_BYTES // BLOCK_ELEMENTS)):
             ends = np.cumsum(lengths[span])
             yield np.split(self.rows(start, start + int(ends[-1])), ends[:-1])
             start += int(ends[-1])

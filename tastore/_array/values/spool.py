@@ -15,7 +15,7 @@ import numpy as np
 from tastore._array.values.kinds import check_count, first_positions, memory_of
 from tastore._model.dtypes import Array, DType
 from tastore._model.errors import storage_error
-from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS, Block
+from tastore._model.indices import BLOCK_BYTES, BLOCK_ELEMENTS, Block
 from tastore._model.shapes import Shape
 
 _INT64 = np.dtype(np.int64)
@@ -106,7 +106,7 @@ class Drained:
         with self._filling():
             for element in elements:
                 nbytes += memory_of(element)
-                if nbytes < BLOCK_BYTES and len(block) < BLOCK_ROWS - 1:
+                if nbytes < BLOCK_BYTES and len(block) < BLOCK_ELEMENTS - 1:
                     block.append(element.copy())
                 else:
                     self._write([*block, element])

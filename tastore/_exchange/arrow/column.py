@@ -22,7 +22,7 @@ from tastore._exchange.arrow.values import (
 from tastore._exchange.importing import Piece
 from tastore._model.dtypes import Array, DType, as_dtype
 from tastore._model.errors import DTypeError, InvalidArgumentError, ShapeError
-from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS, Block
+from tastore._model.indices import BLOCK_BYTES, BLOCK_ELEMENTS, Block
 from tastore._model.shapes import PartialShape, Shape, is_full
 
 _RESTORED = ("dtype", "element_shape", "identical_element_shapes", "tensor_array_name", "attrs")
@@ -224,8 +224,8 @@ class Column:
 def bounded_slices(column: pa.Array) -> Iterator[pa.Array]:
     """Cut a column, without its extension type, into slices of a few MiB or of one row."""
     column = getattr(column, "storage", column)
-    if len(column) > BLOCK_ROWS:
-        step = BLOCK_ROWS
+    if len(column) > BLOCK_ELEMENTS:
+        step = BLOCK_ELEMENTS
     elif len(column) > 1 and (nbytes := _nbytes(column)) > BLOCK_BYTES:
         step = max(1, len(column) * BLOCK_BYTES // nbytes)
     else:

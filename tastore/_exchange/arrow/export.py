@@ -23,7 +23,7 @@ from tastore._exchange.exporting import bounded_indices
 from tastore._exchange.facts import attrs_of
 from tastore._model.dtypes import Array, DType, dtype_name, is_text, zero_of
 from tastore._model.errors import ShapeError
-from tastore._model.rows import Block, as_index_array, elements_of
+from tastore._model.indices import Block, as_index_array, elements_of
 from tastore._model.shapes import PartialShape, is_full
 
 

@@ -14,7 +14,7 @@ from tastore._exchange.arrow.column import Column, bounded_slices, is_importable
 from tastore._exchange.arrow.values import COLUMN, VARIABLE_SHAPE_TENSOR
 from tastore._exchange.importing import Incoming, Piece, choose, reading
 from tastore._model.errors import DTypeError, InvalidArgumentError
-from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS
+from tastore._model.indices import BLOCK_BYTES, BLOCK_ELEMENTS
 from tastore._model.shapes import PartialShape
 
 PARQUET_MAGIC, IPC_FILE_MAGIC, IPC_STREAM_MAGIC = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
@@ -181,7 +181,7 @@ def _table_of_parquet(where: str, opened: Callable[[], pq.ParquetFile]) -> Table
 
 
 def _rows_within_budget(row_count: int, nbytes: int) -> int:
-    return max(1, min(BLOCK_ROWS, BLOCK_BYTES * row_count // max(1, nbytes)))
+    return max(1, min(BLOCK_ELEMENTS, BLOCK_BYTES * row_count // max(1, nbytes)))
 
 
 def _mapped(file: str) -> mmap.mmap:

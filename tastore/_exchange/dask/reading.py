@@ -9,9 +9,10 @@ import numpy as np
 from tastore._array import blocks
 from tastore._array.tensor_array import TensorArray
 from tastore._model.dtypes import Array, is_text
+from tastore._model.entries import WRITTEN
 from tastore._model.errors import ShapeError
 from tastore._model.extras import require
-from tastore._model.rows import WRITTEN, Block, as_index_array
+from tastore._model.indices import Block, as_index_array
 from tastore._model.shapes import Shape, is_full
 
 _ROW_BYTES = 64  # About what reading an element takes in memory, however small it is.

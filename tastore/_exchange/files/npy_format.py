@@ -12,7 +12,7 @@ from tastore._exchange.importing import pickled
 from tastore._model.casting import check_element_bytes
 from tastore._model.dtypes import Array, DType, as_dtype, is_small_float, is_text
 from tastore._model.errors import DTypeError, InvalidArgumentError
-from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS, Block
+from tastore._model.indices import BLOCK_BYTES, BLOCK_ELEMENTS, Block
 from tastore._model.shapes import Shape
 
 MAGIC = npy.MAGIC_PREFIX
@@ -63,7 +63,7 @@ def read_blocks(stream: IO[bytes], description: Description) -> Iterator[Array]:
     """Yield the array in blocks along axis 0. Fortran order may need a temporary file."""
     (length, *tail), fortran_order, dtype = description
     row_bytes = math.prod(tail) * dtype.itemsize
-    step = min(BLOCK_ROWS, max(1, BLOCK_BYTES // max(1, row_bytes)))
+    step = min(BLOCK_ELEMENTS, max(1, BLOCK_BYTES // max(1, row_bytes)))
     if fortran_order and row_bytes > dtype.itemsize:
         for band in _bands(stream, length, tuple(tail), dtype):
             yield from (band[start : start + step] for start in range(0, len(band), step))

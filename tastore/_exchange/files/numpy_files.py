@@ -18,7 +18,7 @@ from tastore._exchange.importing import Incoming, Piece, choose, pickled, readin
 from tastore._model.dtypes import Array, DType, as_dtype, dtype_name
 from tastore._model.errors import DTypeError, ShapeError
 from tastore._model.extras import Advance
-from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS, Block, elements_of
+from tastore._model.indices import BLOCK_BYTES, BLOCK_ELEMENTS, Block, elements_of
 from tastore._model.shapes import PartialShape
 
 _NUMBERED = re.compile(r"(arr_)?[0-9]+")
@@ -98,7 +98,7 @@ def incoming_elements(members: Sequence[Member], dtype: Any) -> Incoming:
                 description = npy_format.read_description(stream, member.size, member.where, dtype)
                 pending.append(npy_format.read_whole(stream, description, member.where))
             nbytes += member.size
-            if nbytes >= BLOCK_BYTES or len(pending) == BLOCK_ROWS or member is members[-1]:
+            if nbytes >= BLOCK_BYTES or len(pending) == BLOCK_ELEMENTS or member is members[-1]:
                 yield Piece(len(pending), pending)
                 pending, nbytes = [], 0
 

@@ -29,7 +29,7 @@ from tastore._model.dtypes import (
 )
 from tastore._model.errors import DTypeError, ShapeError
 from tastore._model.extras import Advance
-from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS
+from tastore._model.indices import BLOCK_BYTES, BLOCK_ELEMENTS
 from tastore._model.shapes import PartialShape
 
 _OWN_ATTRIBUTE = "tastore"
@@ -65,7 +65,7 @@ def incoming_zarr(location: str, column: Any) -> Incoming:
     row_bytes = _row_bytes(tail, dtype)
     # Whole chunks, so that each is decoded once, unless a row of them is too large to hold.
     height = array.chunks[0]
-    step = height * max(1, min(BLOCK_BYTES // row_bytes, BLOCK_ROWS) // max(1, height))
+    step = height * max(1, min(BLOCK_BYTES // row_bytes, BLOCK_ELEMENTS) // max(1, height))
     step = max(1, min(step, _MAX_READ_BYTES // row_bytes))
 
     def pieces(shape: PartialShape) -> Iterator[Piece]:
@@ -134,7 +134,7 @@ def export_zarr(ta: TensorArray, size: int, target: Path, advance: Advance) -> N
     stored = np.dtype(f"u{dtype.itemsize}") if is_small_float(dtype) else dtype
     if stored != dtype:
         attrs[_OWN_ATTRIBUTE] = {"dtype": dtype_name(dtype)}
-    step = max(1, min(size, BLOCK_BYTES // _row_bytes(shape, dtype), 4 * BLOCK_ROWS))
+    step = max(1, min(size, BLOCK_BYTES // _row_bytes(shape, dtype), 4 * BLOCK_ELEMENTS))
     # Zarr writes on threads of its own, which Ctrl-C does not stop. Leaving this block waits for
     # them, or they would bring back a half-made target that has just been removed.
     with ThreadPoolExecutor(1) as writer:

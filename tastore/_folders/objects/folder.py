@@ -11,9 +11,9 @@ from xxhash import xxh3_64_intdigest
 
 from tastore._folders.folder import FileFacts, Request
 from tastore._folders.objects.bucket import Bucket
-from tastore._format.log import LOG
+from tastore._format.manifest import ARRAY_LOG as LOG
 from tastore._model.dtypes import Array
-from tastore._model.rows import spans
+from tastore._model.indices import spans
 from tastore._platform.pools import Pool
 
 # It is there while an upload is under way, and after one that died. See `upload`.
@@ -62,6 +62,9 @@ class RemoteFolder:
 
     def read(self, name: str) -> bytes:
         return bytes(self.perform(("get", self.key(name)))[0][0])
+
+    def read_each(self, names: Sequence[str]) -> list[bytes | None]:
+        return [self.read(name) if self.exists(name) else None for name in names]
 
     def facts(self, name: str) -> FileFacts:
         return _facts(*self.perform(("head", self.key(name)))[0])

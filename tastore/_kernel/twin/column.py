@@ -74,7 +74,7 @@ class Column:
         for shard, chosen in groups(shards):
             if (file := self.indexes[shard]) is not None:
                 at = flushed[chosen]
-                entries[at], failed[at] = self._read_index(*file, indices[at])
+                entries[at], failed[at] = self._read_index(file[0], file[1], indices[at])
 
         failed |= ~self._are_possible(entries)
         entries[failed] = blank_entries(indices[failed], self.width, DAMAGED)

@@ -3,12 +3,14 @@
 import numpy as np
 
 from tastore._model.dtypes import Array
-from tastore._model.rows import groups
+from tastore._model.indices import groups
 
 _PAGE = 1024
 
 
-class Marks:
+class IndexSet:
+    """A set of element indices, in pages of flags."""
+
     def __init__(self) -> None:
         self.pages: dict[int, Array] = {}
 
@@ -20,9 +22,10 @@ class Marks:
         for number, chosen in groups(indices // _PAGE):
             self.pages.setdefault(number, np.zeros(_PAGE, bool))[indices[chosen] % _PAGE] = True
 
-    def discard(self, index: int) -> None:
-        if index in self:
-            self.pages[index // _PAGE][index % _PAGE] = False
+    def discard(self, indices: Array) -> None:
+        for number, chosen in groups(indices // _PAGE):
+            if number in self.pages:
+                self.pages[number][indices[chosen] % _PAGE] = False
 
     def among(self, indices: Array) -> Array:
         """Tell for each index whether it is in the set."""

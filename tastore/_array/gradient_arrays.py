@@ -2,25 +2,36 @@
 
 import dataclasses
 import hashlib
-import uuid
 from contextlib import suppress
 
 import numpy as np
 
+from tastore._array import indexing, inspection
 from tastore._array.handle import Handle
-from tastore._array.opening import start_array
-from tastore._engine.commit import Commit
-from tastore._engine.snapshot import Snapshot
+from tastore._array.opening import start_store
 from tastore._engine.store import open_store
+from tastore._engine.transaction import Transaction
+from tastore._engine.view import View
 from tastore._folders.folder import Folder
+from tastore._format.manifest import new_uuid
+from tastore._model.dtypes import Array
+from tastore._model.entries import (
+    UNWRITTEN,
+    WRITTEN,
+    ZERO,
+    Header,
+    blank_entries,
+    set_shapes,
+    shapes_of,
+)
 from tastore._model.errors import ArrayNotFoundError, InvalidArgumentError, damage
+from tastore._model.indices import Block, index_blocks
 from tastore._model.limits import MAX_RANK
-from tastore._model.rows import UNWRITTEN, ZERO, Header, blank_rows, set_shapes, shapes_of
 from tastore._model.shapes import Shape, as_partial_shape, is_full
 from tastore._publish.lifecycle import GRADIENT_FOLDER, delete_array, staging
 from tastore._rules import put
 
-MAX_ZERO_RUNS = 4096  # They are read whenever the gradient is opened, and rows only when needed.
+MAX_ZERO_RUNS = 4096  # They are read whenever the gradient is opened, and entries only when needed.
 
 
 def open_gradient(handle: Handle, source: str, prefix: Shape = ()) -> Handle:
@@ -39,33 +50,74 @@ def open_gradient(handle: Handle, source: str, prefix: Shape = ()) -> Handle:
         is_durable = handle.writable and not handle.manifest.temporary
         if is_durable and source not in handle.store.current().flushed_header.sources:
             handle.store.flush()  # Or a flushed gradient could outlive its entry in the list.
-        with suppress(ArrayNotFoundError):
-            return _open(handle, source)
-        # Another process has dropped it, unless it is still listed once that has finished.
-        if opened := handle.store.read_locked(lambda state: _open_listed(state, handle, source)):
+        if opened := open_listed(handle, source):
             return opened
+
+
+def open_listed(handle: Handle, source: str) -> Handle | None:
+    """Return the gradient array for `source`, or None if there is none. It changes nothing."""
+    seen_missing = None
+    while source in (view := handle.current()).header.sources:
+        try:
+            return _open(handle, source)
+        except ArrayNotFoundError:
+            if handle.manifest.temporary and view.point is seen_missing:
+                raise
+            # A drop unlists it first. So it is lost only if it was listed all the while.
+            if view.point is seen_missing:
+                raise damage(handle.location, _name(handle, source), "is missing") from None
+            seen_missing = view.point
+    return None
+
+
+def take_gradient(handle: Handle, source: str) -> tuple[Array, Block]:
+    """Return the elements that have a gradient with their sums, and set them back to zero."""
+    _ = handle.writable_store
+    if open_listed(handle, source) is None:
+        raise _no_such_source(handle, source)
+    gradient = handle.gradients[source]
+
+    def take(view: View) -> tuple[Array, Block]:
+        # After a take all are zero, so the next need only look at what has changed since.
+        emptied: View | None = gradient.memory.get(take_gradient)
+        changes = emptied and view.changes_since(emptied)
+        candidates = changes[0] if changes and not changes[1] else inspection.written(view)
+        found = [view.entries(block) for block in index_blocks(candidates)]
+        entries = np.concatenate(found) if found else view.entries(candidates)
+        entries = entries[entries["state"] == WRITTEN]
+        indices = entries["index"].copy()
+        sums = indexing.many(view, gradient, indices)
+        transaction = Transaction(view)
+        transaction.empty(entries, state=ZERO)
+        transaction.commit()
+        gradient.memory[take_gradient] = gradient.current()
+        return indices, sums
+
+    indices, sums = gradient.store.change_to_free(take)
+    gradient.already_read.discard(indices)
+    return indices, sums
 
 
 def drop_gradient(handle: Handle, source: str) -> None:
     store = handle.writable_store
 
-    def unlist(snapshot: Snapshot) -> None:
-        header = snapshot.header
+    def unlist(view: View) -> None:
+        header = view.header
         if source not in header.sources:
             raise _no_such_source(handle, source)
         kept = tuple(other for other in header.sources if other != source)
-        Commit(snapshot, header._replace(sources=kept)).finish(snapshot.size)
+        Transaction(view, header._replace(sources=kept)).commit()
 
-    def remove(snapshot: Snapshot) -> None:
-        if source not in snapshot.header.sources:  # Another process may have made it anew.
+    def remove(view: View) -> None:
+        if source not in view.header.sources:  # Another process may have made it anew.
             with suppress(ArrayNotFoundError):
                 delete_array(_folder(handle, source).location, not handle.manifest.temporary)
 
-    store.change(unlist)
+    store.change_to_free(unlist)
     handle.gradients.pop(source, None)
     if not handle.manifest.temporary:
         store.flush()  # Or a power cut could bring back an entry whose files are gone.
-    store.change(remove)
+    store.change_to_free(remove)
 
 
 def _open(handle: Handle, source: str) -> Handle:
@@ -83,17 +135,6 @@ def _open(handle: Handle, source: str) -> Handle:
         return known
     # A handle of its own for each caller, so that one's reads and close do not bind the next.
     return Handle(known.store, handle.writable, None, handle.storage_options)
-
-
-def _open_listed(snapshot: Snapshot, handle: Handle, source: str) -> Handle | None:
-    if source not in snapshot.header.sources:
-        return None
-    try:
-        return _open(handle, source)
-    except ArrayNotFoundError:
-        if handle.manifest.temporary:
-            raise
-        raise damage(handle.location, _name(handle, source), "is missing") from None
 
 
 def _name(handle: Handle, source: str) -> str:
@@ -114,17 +155,17 @@ def _no_such_source(handle: Handle, source: str) -> InvalidArgumentError:
     )
 
 
-def _create(snapshot: Snapshot, handle: Handle, source: str, prefix: Shape) -> None:
-    header, forward = snapshot.header, handle.manifest
+def _create(view: View, handle: Handle, source: str, prefix: Shape) -> None:
+    header, forward = view.header, handle.manifest
     if source in header.sources:
         return
     shape = header.element_shape
     shape = None if shape is None else as_partial_shape((*prefix, *shape), "The gradient's shape")
     # A ragged element's shape has to be copied, since the forward array may replace it later.
-    zero_bounds, rows_from = ((), 0) if snapshot.geometry.ragged else _filled_runs(snapshot)
+    zero_bounds, entries_from = ((), 0) if view.geometry.ragged else _filled_runs(view)
     manifest = dataclasses.replace(
         forward,
-        size=snapshot.size,
+        size=view.size,
         dynamic_size=False,
         element_shape=shape,
         clear_after_read=forward.temporary,
@@ -133,44 +174,45 @@ def _create(snapshot: Snapshot, handle: Handle, source: str, prefix: Shape) -> N
         zero_bounds=zero_bounds,
         created_attrs={},
         attrs={},
-        uuid=uuid.uuid4().hex,
+        uuid=new_uuid(),
     )
     if is_full(shape):
         put.check_storable(handle.where, shape, manifest.dtype, manifest.max_rank)
 
-    def copy_shapes(gradient: Snapshot) -> None:
-        commit = Commit(gradient, gradient.header)
-        for rows in snapshot.scan() if rows_from < snapshot.size else ():
-            rows = rows[(rows["state"] != UNWRITTEN) & (rows["index"] >= rows_from)]
-            zeros = blank_rows(rows["index"], manifest.width)
-            zeros["state"] = ZERO
+    def copy_shapes(gradient: View) -> None:
+        transaction = Transaction(gradient)
+        for entries in view.scan() if entries_from < view.size else ():
+            entries = entries[(entries["state"] != UNWRITTEN) & (entries["index"] >= entries_from)]
+            zeros = blank_entries(entries["index"], manifest.width, ZERO)
             if manifest.width:
-                shapes = [prefix + shape for shape in shapes_of(rows)]
+                shapes = [prefix + shape for shape in shapes_of(entries)]
                 for distinct in set(shapes):
                     put.check_storable(handle.where, distinct, manifest.dtype, manifest.max_rank)
                 set_shapes(zeros, shapes)
-            commit.mark(zeros)
-        commit.finish(gradient.size)
+            transaction.mark(zeros)
+        transaction.commit()
 
     # Replacing, since a process that died here or in a drop may have left an unlisted folder.
     with staging(_folder(handle, source).location, True, not forward.temporary) as staged:
-        store = start_array(staged, manifest, Header(shape, header.split_count))
+        store = start_store(staged, manifest, Header(shape, header.split_count))
         store.change(copy_shapes)
         if not forward.temporary:
             store.flush()
-    Commit(snapshot, header._replace(sources=(*header.sources, source))).finish(snapshot.size)
+    Transaction(view, header._replace(sources=(*header.sources, source))).commit()
 
 
-def _filled_runs(snapshot: Snapshot) -> tuple[tuple[int, ...], int]:
+def _filled_runs(view: View) -> tuple[tuple[int, ...], int]:
     """Return the bounds of the first runs of elements that have a shape, and where more begin."""
     bounds: list[int] = []
-    for rows in snapshot.scan():
-        is_filled = rows["state"] != UNWRITTEN
-        edges = np.flatnonzero(np.diff(is_filled, prepend=False, append=False)) + rows["index"][0]
+    for entries in view.scan():
+        is_filled = entries["state"] != UNWRITTEN
+        edges = (
+            np.flatnonzero(np.diff(is_filled, prepend=False, append=False)) + entries["index"][0]
+        )
         if bounds and len(edges) and bounds[-1] == edges[0]:  # A run goes on in this shard.
             bounds.pop()
             edges = edges[1:]
         bounds += edges.tolist()
         if len(bounds) > 2 * MAX_ZERO_RUNS:
             return tuple(bounds[: 2 * MAX_ZERO_RUNS]), bounds[2 * MAX_ZERO_RUNS]
-    return tuple(bounds), snapshot.size
+    return tuple(bounds), view.size

@@ -1,0 +1,109 @@
+"""What the index says about the elements, and whether it is true."""
+
+import math
+import numbers
+import time
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+
+from tastore._array.handle import Handle
+from tastore._array.results import check_fits_memory
+from tastore._engine.check import check_outside_view
+from tastore._engine.view import View
+from tastore._model.dtypes import Array
+from tastore._model.entries import CLEARED, DAMAGED, STATE_NAMES, UNWRITTEN, WRITTEN, Entries
+from tastore._model.errors import DTypeError, WaitTimeoutError
+from tastore._model.extras import progress_bar
+from tastore._model.indices import index_blocks
+from tastore._rules import take
+
+_INDEX_SCHEMA = pa.schema(
+    {"index": pa.int64(), "state": pa.string(), "shape": pa.list_(pa.int64()), "nbytes": pa.int64()}
+)
+_FIRST_PAUSE, _LONGEST_PAUSE = 50e-6, 5e-3
+
+
+def missing(view: View, where: str) -> Array:
+    occupied = view.occupied_shards()
+    check_fits_memory(where, view.size + 8 * (view.size - len(occupied) * view.geometry.per_shard))
+    is_missing = np.ones(view.size, bool)
+    for first, stop in view.column.manifest.zero_runs:
+        is_missing[first:stop] = False
+    for entries in view.scan():
+        is_missing[entries["index"]] = entries["state"] == UNWRITTEN
+    check_fits_memory(where, 8 * int(np.count_nonzero(is_missing)))
+    return np.flatnonzero(is_missing)
+
+
+def written(view: View) -> Array:
+    found = [entries["index"][entries["state"] == WRITTEN] for entries in view.scan()]
+    return np.concatenate([np.empty(0, np.int64), *found])
+
+
+def total_nbytes(view: View) -> int:
+    return sum(int(entries["nbytes"].sum()) for entries in view.scan())
+
+
+def index_table(view: View, where: str) -> pa.Table:
+    check_fits_memory(where, (40 + 8 * len(view.geometry.shape)) * view.size)
+    return pa.Table.from_batches(_index_batches(view), _INDEX_SCHEMA)
+
+
+def _index_batches(view: View) -> Iterator[pa.RecordBatch]:
+    for block in index_blocks(range(view.size)):
+        entries = view.entries(block)
+        states = pa.array(STATE_NAMES).take(entries["state"].copy())
+        columns = [block, states, _shape_column(view, entries), entries["nbytes"].astype(np.int64)]
+        yield pa.record_batch(columns, schema=_INDEX_SCHEMA)
+
+
+def _shape_column(view: View, entries: Entries) -> pa.ListArray:
+    unknown = entries["state"] == UNWRITTEN
+    ranks, dims = view.geometry.ranks_and_dims(entries)
+    ranks = ranks * ~unknown
+    values = dims[np.arange(dims.shape[1]) < ranks[:, None]].astype(np.int64)
+    offsets = np.append(0, ranks.cumsum()).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, values, mask=pa.array(unknown))
+
+
+def damaged_elements(handles: list[Handle], progress: bool) -> list[int]:
+    """Return the indices at which any of these columns of one store is damaged."""
+    size = handles[0].current().size
+    damaged: set[int] = set()
+    with progress_bar(progress, "Verifying", size * len(handles)) as advance:
+        for handle in handles:
+            done, per_shard = 0, handle.current().geometry.per_shard
+            for shard in handle.read(View.shards):  # One by one, so that a flush overtakes little.
+                damaged.update(handle.read(lambda v, s=shard: v.damaged(v.shard_entries(s, True))))  # type: ignore[misc]
+                advance((reached := min(size, (shard + 1) * per_shard)) - done)
+                done = reached
+            advance(size - done)
+    if not damaged:
+        numbers = [handle.number for handle in handles]
+        handles[0].store.read(lambda view: check_outside_view(view, numbers))
+    return sorted(damaged)
+
+
+def wait(handle: Handle, index: int, timeout: float | None, limit: int | None = None) -> None:
+    """With a `limit`, the store never has an element from that index on."""
+
+    def is_written(view: View) -> bool:
+        most = limit if handle.manifest.dynamic_size else view.size
+        if index < 0 or (most is not None and index >= most):
+            raise take.out_of_range(handle.where, index, view.size)
+        if (state := view.state(index)) == DAMAGED:
+            raise view.entry_damage(index)
+        return state in (WRITTEN, CLEARED)
+
+    if timeout is not None and (not isinstance(timeout, numbers.Real) or math.isnan(timeout)):
+        raise DTypeError(f"timeout must be None or seconds for {handle.where}, got {timeout!r}.")
+    started, pause = time.monotonic(), _FIRST_PAUSE
+    while not handle.read(is_written):
+        if timeout is not None and time.monotonic() - started >= timeout:
+            raise WaitTimeoutError(
+                f"Index {index} of {handle.where} was not written within {timeout} seconds."
+            )
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)

@@ -1,0 +1,173 @@
+"""Batches of rows out of elements, such as tokens out of documents.
+
+Whole elements are read into a buffer, so reads are large and checked, and rows are drawn from that.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tastore._array import indexing, streaming
+from tastore._array.handle import Handle
+from tastore._array.results import allocate
+from tastore._engine.view import View
+from tastore._model.dtypes import Array, DType
+from tastore._model.entries import Entries
+from tastore._model.errors import ShapeError
+from tastore._model.extras import progress_bar
+from tastore._model.indices import BLOCK_ELEMENTS, Indices, as_index_array
+from tastore._model.shapes import Shape
+from tastore._rules import take
+from tastore._rules.arguments import as_count
+
+_ROW_OVERHEAD = 24  # A row's element, its offset and its turn.
+
+
+class RowBatch(NamedTuple):
+    elements: Array
+    offsets: Array
+    columns: list[Array]
+
+
+class _Buffer:
+    """Aligned rows of several columns, with the element and the offset that each came from."""
+
+    def __init__(self, handles: Sequence[Handle], buffer_bytes: int) -> None:
+        self._handles, self._buffer_bytes = handles, buffer_bytes
+        self._shapes: list[Shape] = []  # Of the first element, in each column.
+        self._arrays: list[Array] = []  # Elements, offsets, and then each column's rows.
+        self.count = self._room = 0
+
+    def add(self, view: View, indices: Array, least: int, remaining: int) -> int:
+        """Add elements while they fit or fewer than `least` rows are there; return how many.
+
+        `remaining` elements are still to come, these among them.
+        """
+        columns = [view.of(handle.number) for handle in self._handles]
+        entries = [
+            self._entries(*pair, indices) for pair in zip(columns, self._handles, strict=True)
+        ]
+        lengths = self._common_lengths(columns, entries, indices)
+        ends = self.count + lengths.cumsum()
+        row_bytes = _ROW_OVERHEAD + sum(
+            max(
+                math.prod(shape[1:]) * c.geometry.itemsize,
+                e["nbytes"].sum() / max(1, lengths.sum()),
+            )
+            for shape, c, e in zip(self._shapes, columns, entries, strict=True)
+        )
+        limit = int(self._buffer_bytes // row_bytes)
+        taken = int(ends.searchsorted(limit, "right"))
+        if self.count < least:
+            taken = max(taken, min(len(ends), int(ends.searchsorted(least)) + 1))
+        if not taken:
+            return 0
+        start, stop, lengths = self.count, int(ends[taken - 1]), lengths[:taken]
+        self._make_room(stop, int(ends[-1]) if len(indices) == remaining else limit, limit)
+        for column, chosen, rows in zip(columns, entries, self._arrays[2:], strict=True):
+            column.fill(chosen[:taken], rows[start:stop])
+        self._arrays[0][start:stop] = np.repeat(indices[:taken], lengths)
+        self._arrays[1][start:stop] = np.arange(start, stop) - np.repeat(
+            ends[:taken] - lengths, lengths
+        )
+        self.count = stop
+        return taken
+
+    def batch(self, positions: Array) -> RowBatch:
+        elements, offsets, *columns = (array.take(positions, axis=0) for array in self._arrays)
+        return RowBatch(elements, offsets, columns)
+
+    def keep(self, positions: Array) -> None:
+        for array in self._arrays:
+            array[: len(positions)] = array.take(positions, axis=0)
+        self.count = len(positions)
+
+    def _entries(self, view: View, handle: Handle, indices: Array) -> Entries:
+        (entries,) = indexing.select(view, handle, indices).blocks()
+        position = list(self._handles).index(handle)
+        if len(self._shapes) == position:
+            shape = view.geometry.shapes(entries[:1])[0]
+            take.check_has_rows(handle.where, int(indices[0]), shape)
+            self._shapes.append(shape)
+        if view.geometry.ragged:
+            take.check_joinable(handle.where, entries, self._shapes[position], along_axis_0=True)
+        return entries
+
+    def _common_lengths(self, columns: list[View], entries: list[Entries], indices: Array) -> Array:
+        first, *others = (c.geometry.lengths(e) for c, e in zip(columns, entries, strict=True))
+        for handle, lengths in zip(self._handles[1:], others, strict=True):
+            for at in np.flatnonzero(lengths != first)[:1]:
+                raise ShapeError(
+                    f"Cannot align the rows of index {indices[at]}: {self._handles[0].where} has "
+                    f"{first[at]}, but {handle.where} has {lengths[at]}. Use select to choose "
+                    "fields whose first dimensions agree."
+                )
+        return first
+
+    def _make_room(self, needed: int, expected: int, limit: int) -> None:
+        if self._arrays and needed <= self._room:
+            return
+        room = max(needed, min(expected, limit))
+        forms: list[tuple[Shape, DType]] = [((), np.dtype(np.int64))] * 2
+        forms += [
+            (s[1:], h.manifest.dtype) for s, h in zip(self._shapes, self._handles, strict=True)
+        ]
+        kept, self._arrays = [array[: self.count].copy() for array in self._arrays], []
+        self._arrays = [
+            allocate(self._handles[0].where, (room, *tail), dtype) for tail, dtype in forms
+        ]
+        for array, rows in zip(self._arrays, kept, strict=False):
+            array[: self.count] = rows
+        self._room = room
+
+
+def row_batches(
+    handles: Sequence[Handle],
+    batch_size: int,
+    indices: Any,
+    shuffle: bool,
+    seed: Any,
+    drop_last: bool,
+    buffer_bytes: int,
+    progress: bool,
+) -> Iterator[RowBatch]:
+    """Check the arguments now, and return the iterator."""
+    where = handles[0].where
+    step = as_count(batch_size, "batch_size", where)
+    buffer = _Buffer(handles, as_count(buffer_bytes, "buffer_bytes", where))
+    for handle in handles:
+        take.check_has_rows(handle.where, 0, handle.header().element_shape)
+    rng = streaming.random_generator(seed) if shuffle else None
+    order = streaming.reading_order(handles[0], indices, rng)
+    return _stream(handles[0], buffer, order, step, rng, drop_last, progress)
+
+
+def _stream(
+    handle: Handle,
+    buffer: _Buffer,
+    order: Indices,
+    step: int,
+    rng: np.random.Generator | None,
+    drop_last: bool,
+    progress: bool,
+) -> Iterator[RowBatch]:
+    def add(view: View) -> int:
+        return buffer.add(view, block, step, len(order) - done)
+
+    done = 0
+    with progress_bar(progress, "Reading", len(order)) as advance:
+        while done < len(order):
+            block = as_index_array(order[done : done + BLOCK_ELEMENTS])
+            taken = handle.store.read(add)
+            done += taken
+            advance(taken)
+            is_last = done == len(order)
+            if taken == len(block) and not is_last:
+                continue
+            turns = np.arange(buffer.count) if rng is None else rng.permutation(buffer.count)
+            count = len(turns) if is_last and not drop_last else len(turns) - len(turns) % step
+            for start in range(0, count, step):
+                yield buffer.batch(turns[start : start + step])
+            buffer.keep(turns[count:])

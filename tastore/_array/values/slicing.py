@@ -40,7 +40,7 @@ def is_tensor_array(value: Any) -> bool:
 
 def takes_slices(value: Any) -> bool:
     """Tell whether this can be read in parts. An array-like need have no more than `__array__`."""
-    if _library(value) == "torch":
+    if _library(value) == "torch" and hasattr(value, "layout"):
         return str(value.layout) == "torch.strided"
     if not is_lazy(value) or hasattr(value, "chunks") or is_tensor_array(value):
         return hasattr(value, "__getitem__")

@@ -69,7 +69,7 @@ def is_scalar_type(kind: type) -> bool:
 def apparent_shape(value: Any) -> Shape:
     """Return the shape that `value` has if it is regular, without reading or building it."""
     if type(value) is np.ndarray:
-        return value.shape
+        return tuple(value.shape)
     outer: Shape = ()
     while is_nesting(type(value)):
         if len(outer) == _MAX_NESTING:
@@ -84,7 +84,7 @@ def apparent_shape(value: Any) -> Shape:
 def full_shape(value: Any) -> Shape | None:
     """Return the shape that an array-like states, or None if it leaves any of it open."""
     if type(value) is np.ndarray:
-        return value.shape
+        return tuple(value.shape)
     if is_jagged(value):
         return None
     try:

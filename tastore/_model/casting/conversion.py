@@ -81,8 +81,7 @@ def _cast(value: Any, dtype: DType) -> Array:
         value = bytes(value)
     # Not through NumPy's fixed-width strings, which drop trailing NULs.
     if isinstance(value, str | bytes):
-        result = casts.from_scalars([value], {type(value)}, dtype)
-        return result.reshape(())
+        return np.asarray(casts.from_scalars([value], {type(value)}, dtype)).reshape(())
     array = to_numpy(value)
     if array.dtype == dtype and dtype.kind != "O":
         return array

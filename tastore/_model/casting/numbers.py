@@ -14,6 +14,7 @@ _INTEGERS = {np.dtype(code).type for code in np.typecodes["AllInteger"]} | {int,
 _FLOATS = {float, np.float16, np.float32, np.float64}
 _PYTHON_TYPES = dict.fromkeys(_INTEGERS, int) | dict.fromkeys(_FLOATS, float)
 _NUMBERS = (int, float, complex, np.number, np.bool_, *(d.type for d in SMALL_FLOATS.values()))
+_finfo: Any = ml_dtypes.finfo  # It has no annotations.
 
 
 def from_plain(value: Any, dtype: DType) -> Array | None:
@@ -133,7 +134,7 @@ def _warn_of_rounding(dtype: DType) -> None:
 
 def _exact_integers(dtype: DType) -> int:
     """Return the number up to which a float dtype has a bit for every unit."""
-    return 2 << int(ml_dtypes.finfo(dtype).nmant)
+    return 2 << int(_finfo(dtype).nmant)
 
 
 @functools.cache
@@ -144,6 +145,6 @@ def _safe_bounds(dtype: DType) -> dict[type, tuple[float, float]]:
         return {int: (0, 1), float: nothing}
     if dtype.kind in "iu":
         return {int: (np.iinfo(dtype).min, np.iinfo(dtype).max), float: nothing}
-    limits = ml_dtypes.finfo(dtype)
+    limits = _finfo(dtype)
     lowest, highest, exact = float(limits.min), float(limits.max), _exact_integers(dtype)
     return {int: (max(lowest, -exact), min(highest, exact)), float: (lowest, highest)}

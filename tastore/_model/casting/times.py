@@ -79,7 +79,8 @@ def _whole_seconds(parsed: Array) -> Array:
     if (unit := np.datetime_data(parsed.dtype)[0]) not in finer:
         return parsed
     # NumPy's own cast overflows at the ends of the range.
-    return (parsed.view(np.int64) // 1000 ** (1 + finer.index(unit))).view("M8[s]")
+    seconds: Array = parsed.view(np.int64) // 1000 ** (1 + finer.index(unit))
+    return seconds.view("M8[s]")
 
 
 def _exact(item: Any, dtype: DType) -> Any:

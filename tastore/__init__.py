@@ -1,6 +1,6 @@
 """TensorFlow's TensorArray on disk: larger than memory, differentiable, in Zarr and Arrow."""
 
-from tastore import gradients, raw_ops
+from tastore import gradients, raw_ops, records
 from tastore._array.stored import copy, create, delete, from_dask, open
 from tastore._array.tensor_array import TensorArray
 from tastore._exchange.arrow.convert import from_arrow
@@ -32,4 +32,5 @@ __all__ = [
     "gradients",
     "open",
     "raw_ops",
+    "records",
 ]

@@ -1,6 +1,5 @@
 """Copying the elements of one array into a new one."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -11,13 +10,14 @@ from tastore._array.attrs import as_attrs
 from tastore._array.building import Draft
 from tastore._array.handle import Handle
 from tastore._array.opening import is_records, new_manifest, open_stored
+from tastore._array.records.columns import Columns
 from tastore._array.values import as_values
 from tastore._array.writing import header_after, put_blocks
 from tastore._engine.rescue import salvage
 from tastore._engine.transaction import Transaction
 from tastore._engine.view import View
 from tastore._folders.location import locate
-from tastore._format.manifest import RecordsManifest, StoreManifest, new_uuid
+from tastore._format.manifest import RecordsManifest, StoreManifest
 from tastore._model.dtypes import Array
 from tastore._model.entries import CLEARED, WRITTEN, ZERO, blank_entries, set_shapes
 from tastore._model.errors import ArrayNotFoundError, CorruptionError, InvalidArgumentError
@@ -70,13 +70,10 @@ def open_source(
     return handle, []
 
 
-def manifest_of_copy(
+def manifest_of_array(
     source: Handle, view: View, where: str, options: dict[str, Any]
 ) -> StoreManifest:
     """Describe a copy that is like `source` at `view`, but for `options`."""
-    original = source.store.manifest
-    if isinstance(original, RecordsManifest) and source.field is None:
-        return _manifest_of_records(original, source.attrs(), view.size, where, options)
     check_options(where, options)
     manifest = source.manifest
     inherited = {name: getattr(manifest, name) for name in _OPTIONS}
@@ -98,22 +95,24 @@ def manifest_of_copy(
     return copy
 
 
-def _manifest_of_records(
-    original: RecordsManifest, attrs: dict[str, Any], size: int, where: str, options: dict[str, Any]
-) -> RecordsManifest:
+def manifest_of_records(source: Columns, where: str, options: dict[str, Any]) -> StoreManifest:
+    """Describe a copy of the fields that `source` shows."""
     if unknown := sorted(set(options) - {"compression", "attrs"}):
         raise InvalidArgumentError(
             f"Cannot make {where}: unknown options {unknown}. A copy of records takes compression, "
             "for all its fields, and attrs."
         )
-    fields = {
-        name: Field(f.dtype, f.element_shape, compression=options.get("compression", f.compression))
-        for name, f in original.fields.items()
-    }
-    attrs = as_attrs(options.get("attrs", attrs) or {}, where)
-    return dataclasses.replace(
-        original, fields=fields, created_attrs=attrs, attrs=attrs, uuid=new_uuid()
-    )
+    original = source.manifest
+    key = original.key if original.key in source.fields else None
+    fields = {name: original.fields[name] for name in source.fields}
+    if "compression" in options:
+        fields |= {
+            name: Field(field.dtype, field.element_shape, compression=options["compression"])
+            for name, field in fields.items()
+            if name != key
+        }
+    attrs = as_attrs(options.get("attrs", source.handle.attrs()) or {}, where)
+    return RecordsManifest(fields, original.size, key, original.capacity, attrs, attrs)
 
 
 class _Part(NamedTuple):
@@ -133,9 +132,8 @@ def copy_elements(
     `sources` are the columns of one store. Each block of them is read from one commit.
     """
     skipped: list[int] = []
-    targets = [Handle(target.store, True, field=number) for number in range(len(sources))]
-    targets = targets if is_records(target) else [target]
-    per_shard, done = view.geometry.per_shard, 0
+    targets = list(map(target.on_field, range(len(sources)))) if is_records(target) else [target]
+    per_shard, done = view.of(sources[0].number).geometry.per_shard, 0
     for shard in sources[0].read(View.occupied_shards):
         members = range(shard * per_shard, min(view.size, (shard + 1) * per_shard))
         for block in streaming.bounded_blocks(sources, members):

@@ -46,6 +46,9 @@ class Handle:
         self.storage_options = storage_options
         self.clears = writable and manifest.clear_after_read
         self.where = self.location
+        if field is not None:
+            name = store.manifest.column_folders[field]
+            self.where = f"the field {name!r} of {store.folder.location}"
         if manifest.temporary:
             name = f" {manifest.tensor_array_name!r}" if manifest.tensor_array_name else ""
             kind = "gradient of the temporary array" if manifest.is_gradient else "temporary array"
@@ -82,6 +85,10 @@ class Handle:
                 advice = "A field changes only with its record: write through the Records."
             raise ReadOnlyError(f"Cannot change {self.where}: the handle is read-only. {advice}")
         return store
+
+    def on_field(self, number: int) -> "Handle":
+        """Return a read-only handle on one field of these records."""
+        return Handle(self.store, False, None, self.storage_options, number)
 
     def current(self) -> View:
         """Return this handle's column at the last commit, for its size and header."""

@@ -37,12 +37,12 @@ def get_item(handle: Handle, key: Any) -> Any:
                 handle, *read_part(view, handle, _entry(view, handle, index), rest)
             )
         )
-    first, outer = _flattened(handle, first)
+    first, outer = flattened([handle], first)
     chosen = as_key(handle.where, first)
     block = handle.read(lambda view: many(view, handle, resolve(handle.where, chosen, view.size)))
     if rest:
         block = _parts_of(handle, block, rest, is_listed=not isinstance(chosen, slice))
-    return np.reshape(block, outer + np.shape(block)[1:]) if outer else block
+    return unflattened(block, outer)
 
 
 def split_key(key: Any) -> tuple[Any, list[Any]]:
@@ -148,18 +148,27 @@ def _is_mask(key: Any) -> bool:
     return not isinstance(key, range) and _rank(key) > 0 and to_numpy(key).dtype == bool
 
 
-def _flattened(handle: Handle, key: Any) -> tuple[Any, tuple[int, ...]]:
+def flattened(handles: Sequence[Handle], key: Any) -> tuple[Any, tuple[int, ...]]:
     """Return integers of a rank above 1 as a vector, with their shape; other keys as they are."""
     shape = () if isinstance(key, slice | range) else apparent_shape(key)
     if len(shape) < 2 or np.prod(shape, dtype=float) > MAX_SIZE or _is_mask(key):
         return key, ()
-    if handle.manifest.layout == "ragged":
+    for handle in [handle for handle in handles if handle.manifest.layout == "ragged"][:1]:
         raise ShapeError(
             f"indices must be a vector for {handle.where}, got shape {shape}: only the stacked "
             "layout takes more axes. Flatten them, or use padded."
         )
     ids = to_numpy(key)
     return (key, ()) if ids.dtype == bool else (ids.reshape(-1), ids.shape)
+
+
+def unflattened(values: Any, shape: tuple[int, ...]) -> Any:
+    """Give stacked values, or a list of text, the shape of the key that `flattened` was given."""
+    if not shape:
+        return values
+    if isinstance(values, list):
+        return np.array(values, object).reshape(shape).tolist()
+    return values.reshape(shape + values.shape[1:])
 
 
 def _entry(view: View, handle: Handle, index: int) -> Entries:

@@ -4,8 +4,12 @@ import warnings
 from typing import Any
 
 from tastore._array import building, copying, opening
+from tastore._array.handle import Handle
+from tastore._array.records.columns import Columns
+from tastore._array.records.records import Records
 from tastore._array.tensor_array import TensorArray
 from tastore._folders.location import remote_folder
+from tastore._model.errors import InvalidArgumentError
 from tastore._model.extras import progress_bar
 from tastore._model.locations import PathLike, StorageOptions, is_url, local_location, location_of
 from tastore._publish.lifecycle import delete_array
@@ -55,12 +59,30 @@ def create(
 
 
 def open(path: PathLike, mode: str = "r", *, storage_options: StorageOptions = None) -> TensorArray:
-    """Open a stored array: "r" changes no file, and "r+" also writes. It never creates one."""
-    return TensorArray._of(opening.open_stored(path, mode, storage_options))
+    """Open a stored array: "r" changes no file, and "r+" also writes. It never creates one.
+
+    Raises
+    ------
+    FileNotFoundError
+        If nothing of tastore's is there.
+    InvalidArgumentError
+        If records are there.
+    """
+    handle = opening.open_stored(path, mode, storage_options)
+    if opening.is_records(handle):
+        raise InvalidArgumentError(
+            f"{handle.where} holds records, not an array. Use tastore.records.open or, for one "
+            "field, add its name to the path."
+        )
+    return TensorArray._of(handle)
+
+
+def either_kind(handle: Handle) -> TensorArray | Records:
+    return Records._of(handle) if opening.is_records(handle) else TensorArray._of(handle)
 
 
 def delete(path: PathLike, *, storage_options: StorageOptions = None) -> None:
-    """Remove an array with its gradients. Its open handles raise from then on.
+    """Remove records, or an array with its gradients. Its open handles raise from then on.
 
     Anything that is not a tastore array is refused.
     """
@@ -71,7 +93,7 @@ def delete(path: PathLike, *, storage_options: StorageOptions = None) -> None:
 
 
 def copy(
-    source: TensorArray | PathLike,
+    source: TensorArray | Records | PathLike,
     path: PathLike,
     *,
     if_exists: str = "raise",
@@ -79,8 +101,8 @@ def copy(
     progress: bool = False,
     storage_options: StorageOptions = None,
     **create_options: Any,
-) -> TensorArray:
-    """Stream an array into a new one, which appears only once it is complete, and return that.
+) -> Any:
+    """Stream an array, or records, into a new one, which appears only once it is complete, and return that.
 
     The copy is like the source, but for `create_options`. Elements keep their states and nothing
     is cleared; gradient arrays are not copied. Either side may be a URL, and both may be the same
@@ -92,15 +114,28 @@ def copy(
     building.is_replacing(if_exists)
     location = location_of(path)
     original, losses = copying.open_source(
-        source._handle if isinstance(source, TensorArray) else source, skip_damaged, storage_options
+        source._handle if isinstance(source, TensorArray | Records) else source,
+        skip_damaged,
+        storage_options,
     )
     view = original.current()  # Once, since it may grow.
-    manifest = copying.manifest_of_copy(original, view, location, create_options)
+    if opening.is_records(original):
+        names = list(source.fields) if isinstance(source, Records) else None
+        columns = Columns(original, names)
+        sources, manifest = (
+            list(columns.fields.values()),
+            copying.manifest_of_records(columns, location, create_options),
+        )
+    else:
+        sources, manifest = (
+            [original],
+            copying.manifest_of_array(original, view, location, create_options),
+        )
     with (
         building.building(location, manifest, if_exists, storage_options) as target,
         progress_bar(progress, "Copying", view.size) as advance,
     ):
-        skipped = copying.copy_elements([original], target, view, skip_damaged, advance)
+        skipped = copying.copy_elements(sources, target, view, skip_damaged, advance)
     if skipped:
         losses.append(
             f"{len(skipped)} damaged elements of {original.where} were left unwritten in "
@@ -108,7 +143,7 @@ def copy(
         )
     if losses:
         warnings.warn(" ".join(losses), RuntimeWarning, stacklevel=2)
-    return TensorArray._of(building.open_built(location, storage_options))
+    return either_kind(building.open_built(location, storage_options))
 
 
 def from_dask(

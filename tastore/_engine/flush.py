@@ -53,7 +53,13 @@ def flush(view: View) -> None:
     history = [*log.base.history, (view.point.checksum, min(changed, default=view.size))]
     listed = [ListedShards.of(column.shards()) for column in columns]
     base = Base(
-        view.size, headers, listed, view.appended, system.boot_id(), history[-_REMEMBERED_LOGS:], log.most_written(view.point)
+        view.size,
+        headers,
+        listed,
+        view.appended,
+        system.boot_id(),
+        history[-_REMEMBERED_LOGS:],
+        log.most_written(view.point),
     )
     folder.put(log.file.name, encode_log(manifest, base))
     folder.sync_entries()

@@ -1,5 +1,7 @@
 """The owner of a log: its head, its replay, and the columns under it."""
 
+from collections.abc import Sequence
+
 from tastore._engine.column import Column
 from tastore._engine.files import Mappings
 from tastore._engine.log_file import LogFile
@@ -78,6 +80,7 @@ class Log:
         self._may_be_torn = self.from_other_boot or self.base.boot == system.UNKNOWN_BOOT
         self._recovered_head: int | None = None
         self._columns: dict[tuple[int, PartialShape], Column] = {}
+        self._fields: dict[int, Column] = {}
         self._noted = 0, self.base.headers
         self.anchored_shards: set[tuple[int, int]] | None = None  # Those that `sync` has seen.
 
@@ -124,12 +127,12 @@ class Log:
         self.kernel.widen(self.file.data, end)  # A sealed log was synced up to there.
         return self.kernel.replay(end)
 
-    def headers_at(self, point: kernel.Point) -> list[Header]:
+    def headers_at(self, point: kernel.Point) -> Sequence[Header]:
         notes_at, headers = self._noted
         if notes_at != point.notes_at:
             headers = self._headers(point.notes_at, point.end)
             self._noted = point.notes_at, headers
-        return list(headers)
+        return headers
 
     def column(self, number: int, element_shape: PartialShape) -> Column:
         column = self._columns.get((number, element_shape))
@@ -141,17 +144,24 @@ class Log:
             column = self._columns.setdefault((number, element_shape), column)
         return column
 
+    def field(self, number: int) -> Column:
+        """Return a column of records, whose element shape never changes."""
+        if (column := self._fields.get(number)) is None:
+            shape = self.manifest.columns[number].element_shape
+            column = self._fields[number] = self.column(number, shape)
+        return column
+
     def entries_between(self, column: int, start: int, stop: int) -> Entries:
         return self.format.entries_between(self.kernel.data.data, column, start, stop)
 
-    def _headers(self, start: int, limit: int) -> list[Header]:
+    def _headers(self, start: int, limit: int) -> Sequence[Header]:
         log = self.kernel.data.data
         try:
             record = self.format.frame(log, start, limit) if start else None
             return (
                 decode_headers(self.manifest, notes_of(log, record))
                 if record
-                else list(self.base.headers)
+                else self.base.headers
             )
         except MALFORMED:
             raise self._damage(f"has a broken record at byte {start}") from None
@@ -238,7 +248,9 @@ class Log:
         for number, header in enumerate(self.headers_at(point)):
             column = self.column(number, header.element_shape)
             needs |= {(number, shard): column.index_room for shard in column.unlisted_shards()}
-        clearing = self.most_written(point) * sum(kind.itemsize for kind in self.format.entry_dtypes)
+        clearing = self.most_written(point) * sum(
+            kind.itemsize for kind in self.format.entry_dtypes
+        )
         if self.manifest.columns[0].is_gradient:  # One of those is dropped whole.
             clearing = 0
         self.file.roomy_until = 0

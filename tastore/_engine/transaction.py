@@ -59,7 +59,7 @@ class Transaction:
     def _column(self, number: int) -> Column:
         view = self._view
         if number != view.column.number:
-            return view.log.column(number, view.log.manifest.columns[number].element_shape)
+            return view.log.field(number)
         if self._header is view.header:
             return view.column
         return view.log.column(number, self._header.element_shape)

@@ -1,6 +1,6 @@
 """One column at one commit: all that reading needs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -141,6 +141,13 @@ class View:
         value = self.column.kernel.read(index, self.point, mapped)
         self.log.check_not_overtaken(self.point)
         return value
+
+    def read_fields(self, numbers: Sequence[int], index: int) -> list[Array | None]:
+        """Like `read`, for several columns of records."""
+        log, point = self.log, self.point
+        values = [log.field(number).kernel.read(index, point) for number in numbers]
+        log.check_not_overtaken(point)
+        return values
 
     def fill(
         self, entries: Entries, out: Block, mapped: bool = False, padded: bool = False

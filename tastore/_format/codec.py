@@ -37,7 +37,11 @@ class Codec:
         """Return the bytes to store for a value, and the size of its contents."""
         if value.size == 0:
             return b"", 0
-        if self._text:
+        if self._text and value.size == 1:  # Such as a key; numcodecs takes several times as long.
+            item = value.item()
+            item = item.encode() if isinstance(item, str) else item
+            data, nbytes = VLEN_PREFIX.pack(1, len(item)) + item, len(item)
+        elif self._text:
             data = bytes(self._vlen.encode(value.astype(object).reshape(-1)))
             nbytes = len(data) - 4 * (value.size + 1)
         else:
@@ -69,6 +73,12 @@ class Codec:
     def decode(self, stored: bytes, shape: Shape) -> Array | None:
         """Return the value, or None if the bytes are no value of that shape."""
         try:
+            if not shape and self._compression is None:
+                if stored[: VLEN_PREFIX.size] != VLEN_PREFIX.pack(
+                    1, len(item := stored[VLEN_PREFIX.size :])
+                ):
+                    return None
+                return np.array(item.decode() if self._dtype.kind == "T" else item, self._dtype)
             value = np.empty(shape, self._dtype)
             self.decode_into(stored, value)
         except UNDECODABLE:

@@ -124,7 +124,9 @@ def decode_base(manifest: StoreManifest, log: memoryview, limit: int) -> tuple[B
         history = [(last, _number(low, MAX_SIZE)) for last, low in notes.get("history", ())]
         headers = decode_headers(manifest, notes)
         most_written = _number(notes.get("most_written", size), MAX_SIZE)
-        return Base(size, headers, shards, record.appended, notes["boot"], history, most_written), record
+        return Base(
+            size, headers, shards, record.appended, notes["boot"], history, most_written
+        ), record
     except MALFORMED:
         return None
 

@@ -86,6 +86,10 @@ class MissingKeyError(TensorArrayError, KeyError):
     __str__ = Exception.__str__  # KeyError's own would show the message in quotes.
 
 
+class UnknownFieldError(InvalidArgumentError, MissingKeyError):
+    """The records have no field of that name."""
+
+
 class MissingExtraError(TensorArrayError, ImportError):
     """An optional dependency is not installed."""
 

@@ -13,9 +13,9 @@ import lmdb
 import numpy as np
 import tensorstore
 import zarr
+from tastore._engine.bulk import empty_result
 
 import tastore
-from tastore._engine.bulk import empty_result
 
 
 def aligned(shape):

@@ -54,7 +54,9 @@ OPS = {
     "extend": Op(lambda form, ta, path: ta.extend(values(form, range(20, 26)))),
     "replace": Op(lambda form, ta, path: ta.replace(0, value(form, 20))),
     "replace-many": Op(
-        lambda form, ta, path: ta.scatter([8, 2, 3, 8, 14], values(form, range(20, 25)), replace=True)
+        lambda form, ta, path: ta.scatter(
+            [8, 2, 3, 8, 14], values(form, range(20, 25)), replace=True
+        )
     ),
     "clear": Op(lambda form, ta, path: ta.clear([0, 6, 8])),
     "clearing-gather": Op(lambda form, ta, path: ta.gather([0, 6, 9]), queue),

@@ -75,12 +75,15 @@ class _SpooledBlock(NamedTuple):
 class Drained:
     """Values that have been read to their end: the last block in memory, the others in a spool."""
 
-    def __init__(self, dtype: DType, where: str, folder: str | None) -> None:
+    def __init__(
+        self, dtype: DType, where: str, folder: str | None, block_bytes: int = BLOCK_BYTES
+    ) -> None:
         self._dtype, self._where, self._folder = dtype, where, folder
         self._spool: Spool | None = None
         self._spooled: list[_SpooledBlock] = []
         self._starts = [0]  # The first position of each spooled block, and of the last block.
-        self._last: Block = []
+        self._last: list[Array] = []
+        self._last_bytes, self._block_bytes = 0, block_bytes
         self._positions: dict[Shape, int] = {}
         self._cached_shapes: tuple[int, list[Shape]] = (-1, [])
 
@@ -101,18 +104,18 @@ class Drained:
 
     def add_elements(self, elements: Iterable[Array]) -> None:
         """Take each element as it is when it comes, since its memory may be used for the next."""
-        block: list[Array] = []
-        nbytes = 0
         with self._filling():
             for element in elements:
-                nbytes += memory_of(element)
-                if nbytes < BLOCK_BYTES and len(block) < BLOCK_ELEMENTS - 1:
-                    block.append(element.copy())
-                else:
-                    self._write([*block, element])
-                    block, nbytes = [], 0
-            self._note_shapes(block)
-        self._last = block
+                self.add_element(element)
+
+    def add_element(self, element: Array) -> None:
+        self._positions.setdefault(element.shape, len(self))
+        self._last_bytes += memory_of(element)
+        if self._last_bytes < self._block_bytes and len(self._last) < BLOCK_ELEMENTS - 1:
+            self._last.append(element.copy())
+        else:
+            self._write([*self._last, element])
+            self._last, self._last_bytes = [], 0
 
     def __len__(self) -> int:
         return self._starts[-1] + len(self._last)

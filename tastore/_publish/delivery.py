@@ -1,4 +1,8 @@
-"""Putting an array together from whole shards, which were built elsewhere and maybe by others."""
+"""Putting an array together from whole shards, which were built elsewhere and maybe by others.
+
+Each builder *delivers* its finished files to the *site*: the hidden folder or the upload in which
+the array comes together. Then one process commits it.
+"""
 
 import errno
 import os
@@ -18,14 +22,18 @@ from tastore._platform import system
 from tastore._publish.lifecycle import staging
 from tastore._publish.upload import uploading
 
-_ARRIVING = "arriving"
+_ARRIVING = ".tastore-arriving"  # For files that are still being copied in.
 
 
 class Site(Protocol):
-    """Where a new array is put together. It pickles."""
+    """The place where a new array's files are collected, unseen until the commit. It pickles."""
+
+    @property
+    def uuid(self) -> str:
+        """The UUID to give the array: an unfinished one's, if its files can be used again."""
 
     def deliver(self, folder: str, names: Sequence[str]) -> None:
-        """Take these files out of a local folder. Delivering one again does no harm."""
+        """Move these files here from a local folder. Delivering one again does no harm."""
 
     def commit(self, root_files: Mapping[str, bytes]) -> None:
         """Add the files that make it an array, once all others have been delivered."""
@@ -33,19 +41,29 @@ class Site(Protocol):
 
 @contextmanager
 def assembling(
-    path: PathLike, array_uuid: str, replace: bool, storage_options: StorageOptions
+    path: PathLike,
+    array_uuid: str,
+    replace: bool,
+    storage_options: StorageOptions,
+    fields: Sequence[str] = (),
 ) -> Iterator[Site]:
-    """Yield a site, which the block must commit. If that fails, `path` is as it was."""
+    """Yield a site, which the block must commit. If that fails, no new array is at `path`.
+
+    Records name their `fields`, and give names such as ``ids/c.0`` to `deliver` and `commit`.
+    Raises ArrayExistsError if `path` is taken.
+    """
     if is_url(path):
-        with uploading(remote_folder(path, storage_options), array_uuid, replace) as upload:
+        target = remote_folder(path, storage_options)
+        with uploading(target, array_uuid, replace, fields) as upload:
             yield upload
         return
     location = local_location(path)
     with staging(location, replace) as staged:
-        for name in (INDEX_FOLDER, _ARRIVING):
+        subfolders = [*fields, *(os.path.join(field, INDEX_FOLDER) for field in fields or [""])]
+        for name in (*subfolders, _ARRIVING):
             system.make_folder(os.path.join(staged, name))
         try:
-            yield _SharedFolder(staged, location)
+            yield _SharedFolder(staged, location, array_uuid, subfolders)
         except BaseException:
             with suppress(OSError):  # Away first, or a task that still runs could add a file.
                 system.rename(staged, staged + "~")
@@ -55,8 +73,12 @@ def assembling(
 
 @dataclass(frozen=True)
 class _SharedFolder:
+    """A site in a hidden folder beside `location`, on a filesystem that all builders mount."""
+
     staged: str
     location: str
+    uuid: str
+    subfolders: Sequence[str]
 
     def deliver(self, folder: str, names: Sequence[str]) -> None:
         arriving = os.path.join(self.staged, _ARRIVING)
@@ -81,5 +103,6 @@ class _SharedFolder:
         system.remove_folder(folder.path(_ARRIVING))
         for name, data in root_files.items():
             folder.put(name, data)
-        folder.sync_entries(INDEX_FOLDER)
+        for subfolder in self.subfolders:
+            folder.sync_entries(subfolder)
         folder.sync_entries()

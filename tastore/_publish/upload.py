@@ -1,105 +1,166 @@
-"""Making, replacing and deleting an array in an object store, which has no rename and no lock.
+"""Making and replacing an array in an object store, which has no rename and no lock.
 
 ``attrs.arrow`` is what makes an array, so it comes last and goes first. While other objects are
 there without it, so is a claim: it tells them from another program's objects of the same names,
-and it names the one upload that may go on. A later upload takes it over.
+and it names the one upload that may go on. A later upload takes it over, and resumes.
+
+To resume, each object is labelled with a hash of its bytes, and is not sent if that is the same.
+An upload that resumes also leaves a receipt for each delivery, wherever it ran, so that the
+commit can tell the new array's objects from those that only the earlier upload had.
 """
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+import hashlib
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from uuid import uuid4
 
-from tastore._folders.objects.folder import CLAIM, RemoteFolder
-from tastore._format.log import LOG
+from xxhash import xxh3_128, xxh3_128_hexdigest
+
+from tastore._folders.objects.claim import CLAIM, Claim
+from tastore._folders.objects.folder import RemoteFolder
 from tastore._format.manifest import MANIFEST
-from tastore._format.zarr import ZARR_JSON
-from tastore._model.errors import (
-    ArrayExistsError,
-    ArrayNotFoundError,
-    CorruptionError,
-    NotAnArrayError,
-    StorageError,
+from tastore._model.errors import ArrayExistsError, InvalidArgumentError, StorageError
+from tastore._publish.ownership import (
+    PLAIN,
+    columns_in_use,
+    delete_objects,
+    delete_remote_array,
+    delete_root_files,
+    hidden_folder,
+    is_array,
+    is_own,
+    own_names,
+    put_claim,
+    remove_array,
+    remove_traces_of_uploads,
 )
-from tastore._publish.recognition import find_manifest, has_log
 
-_ROOT_FILES = (MANIFEST, ZARR_JSON, LOG)
-_STAGED = ".tastore-"
-_OWN_NAME = re.compile(
-    r"(\.tastore-[0-9a-f]{32}/|grad/[0-9a-f]{32}/)?"
-    r"(attrs\.arrow|zarr\.json|log|c\.\d+(\.0)*|index/\d+\.arrow)"
-)
-_KEYS_PER_DELETE = 1000
+__all__ = ["Upload", "delete_remote_array", "uploading"]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Upload:
-    """Where the files of a new array go. It pickles, so any process may deliver some."""
+    """One attempt to put a new array at a URL. It pickles, so any process may deliver files."""
 
     target: RemoteFolder
-    uuid: str
-    # The old array has to last until the new one is whole, so that is then put beside it first.
-    replacing: bool
-    switching: bool = False
+    claim: Claim
+    is_resuming: bool
+    # What an earlier replace has sent, if this upload cannot go on in that very folder.
+    earlier_files: RemoteFolder | None
 
     @property
-    def staged(self) -> RemoteFolder:
-        return self.target.child(_STAGED + self.uuid) if self.replacing else self.target
+    def uuid(self) -> str:
+        return self.claim.array_uuid
+
+    @property
+    def _is_replacing(self) -> bool:
+        return self.claim.spares_array
+
+    @property
+    def _staged(self) -> RemoteFolder:
+        """Where files go. An old array has to last until the new one is whole beside it."""
+        return hidden_folder(self.target, self.uuid) if self._is_replacing else self.target
+
+    @property
+    def _receipts(self) -> RemoteFolder:
+        return hidden_folder(self.target, self.claim.upload_id)
 
     def deliver(self, folder: str, names: Sequence[str]) -> None:
-        """Take these files out of a local folder. Delivering one again does no harm."""
-        staged = self.staged
-        self.check_claim()
-        staged.perform(*(("put", staged.key(name), Path(folder, name)) for name in names))
-        if _claimant(self.target) != self.uuid:
-            # The upload was given up meanwhile, and nobody else would remove these.
-            if self.replacing or not any(map(self.target.exists, (CLAIM, MANIFEST))):
-                _delete(staged, names)
-            raise self._lost_claim()
+        """Move these files out of a local folder. Delivering one again does no harm.
+
+        Raises ArrayExistsError if the upload has ended or been taken over.
+        """
+        self._check_claim()
+        # A successor shares this array's UUID, so it would take a late shard that came with its
+        # index for its own. With a look at the claim between them, only one of the two can land.
+        indexes = [name for name in names if name.endswith(".arrow")]
+        for group in filter(None, ([name for name in names if name not in indexes], indexes)):
+            self._send({name: Path(folder, name) for name in group})
+            self._withdraw_if_ended(names)
+        if self.is_resuming:
+            receipt = json.dumps(list(names)).encode()
+            self.target.perform(("put", self._receipts.key(xxh3_128_hexdigest(receipt)), receipt))
         for name in names:
             Path(folder, name).unlink()
 
     def commit(self, root_files: Mapping[str, bytes]) -> None:
-        self.check_claim()
-        _put_in_order(self.staged, root_files)
-        if self.replacing:
+        """Add the files that make it an array. Raises like `deliver`."""
+        self._check_claim()
+        if self.is_resuming:
+            self._delete_undelivered(but=root_files)
+        _put_root_files(self._staged, root_files)
+        if self._is_replacing:
             self._switch(root_files)
         # The array is there. What stays after a failure here goes with the next replace or delete.
         with suppress(StorageError):
-            names = _own_names(self.target)
-            _delete(self.target, [name for name in names if name.startswith(_STAGED)])
-            _delete(self.target, [CLAIM])
+            remove_traces_of_uploads(self.target)
 
-    def abandon(self) -> None:
-        """Remove what was delivered, unless it has become the array, or its only copy."""
-        target = self.target
-        is_needed = self.switching if self.replacing else target.exists(MANIFEST)
-        if not is_needed and _claimant(target) == self.uuid:
-            _claim(target, "")  # Stops those that are still delivering.
-            _delete(self.staged, _live_names(self.staged))
-            if self.replacing or not _own_names(target):
-                _delete(target, [CLAIM])
+    def give_up(self, error: BaseException) -> None:
+        """Keep what was delivered for another try, unless that would only be refused again."""
+        target, columns = self.target, self.claim.columns
+        if self.is_resuming or target.claim() != self.claim or self._staged.exists(MANIFEST):
+            return
+        if isinstance(error, InvalidArgumentError) or not own_names(self._staged, columns):
+            put_claim(target, self.claim._replace(upload_id=""))  # Stops those still delivering.
+            remove_array(self._staged, columns)
+            if not own_names(self._staged, columns):
+                delete_objects(target, [CLAIM])
 
-    def check_claim(self) -> None:
-        if _claimant(self.target) != self.uuid:
-            raise self._lost_claim()
+    def _send(self, files: Mapping[str, Path]) -> None:
+        staged = self._staged
+        wanted = {name: _digest(file) for name, file in files.items()}
+        if self.is_resuming:
+            for name in _matching(staged, wanted):
+                del wanted[name]
+        if (earlier := self.earlier_files) is not None:
+            found = _matching(earlier, wanted)
+            staged.perform(*(("copy", staged.key(name), earlier.key(name)) for name in found))
+            wanted = {name: digest for name, digest in wanted.items() if name not in found}
+        staged.perform(*(("put", staged.key(name), files[name], wanted[name]) for name in wanted))
+
+    def _delete_undelivered(self, but: Collection[str]) -> None:
+        names = set(own_names(self._staged, self.claim.columns)).difference(but)
+        receipts = self._receipts.read_each(self._receipts.names())
+        # After the listing: a successor removes the receipts, and has objects of its own there.
+        self._check_claim()
+        delivered = {name for receipt in receipts for name in json.loads(receipt or b"[]")}
+        delete_objects(self._staged, sorted(names - delivered))
 
     def _switch(self, root_files: Mapping[str, bytes]) -> None:
-        target, staged = self.target, self.staged
-        names = [name for name in _own_names(staged) if name not in root_files]
-        self.switching = True
+        target, staged, columns = self.target, self._staged, self.claim.columns
+        names = [name for name in own_names(staged, columns) if name not in root_files]
+        self._check_claim()
         try:
-            _remove_array(target)
+            put_claim(target, self.claim._replace(spares_array=False))
+            # A delete that stalled and was sent again may still arrive, after the new shard.
+            remove_array(target, columns, but=names)
             target.perform(*(("copy", target.key(name), staged.key(name)) for name in names))
-            self.check_claim()
-            _put_in_order(target, root_files)
+            self._check_claim()
+            _put_root_files(target, root_files)
         except BaseException as error:
             error.add_note(
                 f"The old array may be gone. The new one is whole at {staged.location}: "
                 f"finish by copying that to {target.location}."
             )
             raise
+
+    def _check_claim(self) -> None:
+        if not self._is_mine(self.target.claim()):
+            raise self._lost_claim()
+
+    def _withdraw_if_ended(self, names: Sequence[str]) -> None:
+        claim = self.target.claim()
+        if not self._is_mine(claim):
+            # With no claim left, nobody else would remove these.
+            if claim is None and (self._is_replacing or not self.target.exists(MANIFEST)):
+                delete_objects(self._staged, names)
+            raise self._lost_claim()
+
+    def _is_mine(self, claim: Claim | None) -> bool:
+        return claim is not None and claim.upload_id == self.claim.upload_id
 
     def _lost_claim(self) -> ArrayExistsError:
         return ArrayExistsError(
@@ -109,88 +170,82 @@ class Upload:
 
 
 @contextmanager
-def uploading(target: RemoteFolder, uuid: str, replace: bool) -> Iterator[Upload]:
-    """Claim a URL for the block, which delivers the files of an array and commits it."""
-    is_taken = _is_array(target)
-    if is_taken and not replace:
+def uploading(
+    target: RemoteFolder, uuid: str, may_replace: bool, fields: Sequence[str] = ()
+) -> Iterator[Upload]:
+    """Claim a URL for the block, which delivers the files of an array and commits it.
+
+    Raises ArrayExistsError if an array is there and may not be replaced, or if the new one's
+    objects would be mixed up with a stranger's.
+    """
+    has_array = is_array(target)
+    if has_array and not may_replace:
         raise ArrayExistsError(
             f"There is already an array at {target.location}. Choose another URL, or pass "
             'if_exists="replace".'
         )
-    has_leftovers = not is_taken and target.exists(CLAIM)
-    if not is_taken and not has_leftovers and target.names(limit=2):
-        raise ArrayExistsError(
-            f"{target.location} holds objects that are not a tastore array, so it is never "
-            "replaced. Choose another URL, or remove them yourself."
-        )
-    upload = Upload(target, uuid, is_taken)
-    _claim(target, uuid)
+    earlier = target.claim()
+    in_use = columns_in_use(target, has_array, earlier)
+    columns = tuple(sorted({*in_use, *(fields or PLAIN)}))
+    _check_vacant(target, in_use, columns)
+    earlier_files = None
+    if earlier is not None and earlier.array_uuid:
+        if has_array and _has_been_whole(target, earlier.array_uuid):
+            earlier_files = hidden_folder(target, earlier.array_uuid)
+        else:
+            uuid = earlier.array_uuid  # An index holds a hash of it, and would differ otherwise.
+            if not has_array and hidden_folder(target, uuid).names(limit=1):
+                earlier_files = hidden_folder(target, uuid)
+    claim = Claim(uuid4().hex, uuid, columns, spares_array=has_array)
+    upload = Upload(target, claim, earlier is not None, earlier_files)
+    put_claim(target, claim)
     try:
-        if has_leftovers:
-            _remove_array(target)
+        if earlier is not None and not has_array:
+            delete_root_files(target, own_names(target, columns))
         yield upload
-    except BaseException:
-        with suppress(OSError):  # What stays does not block another try.
-            upload.abandon()
+    except BaseException as error:
+        if isinstance(error, StorageError) and not hasattr(error, "__notes__"):
+            error.add_note(
+                f"Shards that have reached {target.location} are kept. Run the same call again to "
+                "send the rest."
+            )
+        # Once only, or an error or Ctrl-C would wait out the same outage again.
+        with suppress(OSError):
+            replace(upload, target=target.without_retries()).give_up(error)
         raise
 
 
-def delete_remote_array(target: RemoteFolder) -> None:
-    """Remove an array, or what an upload has left. Other objects under its URL stay."""
-    if not _is_array(target) and not target.exists(CLAIM):
-        if target.names(limit=2):
-            raise NotAnArrayError(
-                f"{target.location} is not a tastore array, so it is not deleted."
-            )
-        raise ArrayNotFoundError(f"There is no array at {target.location}. Check the URL.")
-    _claim(target, "")
-    _remove_array(target)
-    _delete(target, _own_names(target))
-    _delete(target, [CLAIM])
+def _check_vacant(target: RemoteFolder, in_use: Sequence[str], columns: Sequence[str]) -> None:
+    if not in_use:
+        strangers = target.names(limit=2)
+    elif in_use != columns:
+        strangers = [name for name in own_names(target, columns) if not is_own(name, in_use)]
+    else:
+        return
+    if strangers:
+        raise ArrayExistsError(
+            f"{target.location} holds objects that are not a tastore array, such as "
+            f"{strangers[0]!r}, so it is never replaced. Choose another URL, or remove them "
+            "yourself."
+        )
 
 
-def _is_array(folder: RemoteFolder) -> bool:
-    try:
-        find_manifest(folder)
-    except ArrayNotFoundError:
-        return False
-    except CorruptionError:
-        return has_log(folder)
-    return True
+def _has_been_whole(target: RemoteFolder, uuid: str) -> bool:
+    """Tell whether an array of this UUID may have readers, in its hidden folder or in place."""
+    (manifest,) = target.read_each([MANIFEST])
+    return uuid.encode() in (manifest or b"") or hidden_folder(target, uuid).exists(MANIFEST)
 
 
-def _claim(folder: RemoteFolder, uuid: str) -> None:
-    folder.perform(("put", folder.key(CLAIM), uuid.encode()))
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_128).hexdigest()
 
 
-def _claimant(folder: RemoteFolder) -> str | None:
-    try:
-        return folder.read(CLAIM).decode(errors="replace")
-    except FileNotFoundError:
-        return None
+def _matching(folder: RemoteFolder, digests: Mapping[str, str]) -> list[str]:
+    labels = folder.perform(*(("label", folder.key(name)) for name in digests))
+    return [name for name, label in zip(digests, labels, strict=True) if label == digests[name]]
 
 
-def _own_names(folder: RemoteFolder) -> list[str]:
-    return [name for name in folder.names() if _OWN_NAME.fullmatch(name)]
-
-
-def _live_names(folder: RemoteFolder) -> list[str]:
-    """Leave out staged arrays: one may be all that a replace which died has left of the data."""
-    return [name for name in _own_names(folder) if not name.startswith(_STAGED)]
-
-
-def _remove_array(folder: RemoteFolder) -> None:
-    # One by one and before any shard, so that no reader takes what is left for an array.
-    for name in _ROOT_FILES:
-        _delete(folder, [name])
-    _delete(folder, _live_names(folder))
-
-
-def _put_in_order(folder: RemoteFolder, files: Mapping[str, bytes]) -> None:
-    for name, data in files.items():
-        folder.perform(("put", folder.key(name), data))
-
-
-def _delete(folder: RemoteFolder, names: Sequence[str]) -> None:
-    keys, step = [folder.key(name) for name in names], _KEYS_PER_DELETE
-    folder.perform(*(("delete", *keys[at : at + step]) for at in range(0, len(keys), step)))
+def _put_root_files(folder: RemoteFolder, files: Mapping[str, bytes]) -> None:
+    folder.perform(*(("put", folder.key(name), files[name]) for name in files if name != MANIFEST))
+    folder.perform(("put", folder.key(MANIFEST), files[MANIFEST]))

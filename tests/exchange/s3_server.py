@@ -1,7 +1,14 @@
-"""An S3 server on loopback, behind a relay that records requests and can fail them."""
+"""An S3 server on loopback, behind a proxy that records requests and can delay and fail them.
 
+The server is moto's. To test against another, which must take any keys or none, start it and set
+TASTORE_TEST_S3_ENDPOINT=http://127.0.0.1:PORT.
+"""
+
+import atexit
+import functools
 import http.client
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -10,16 +17,31 @@ import time
 import uuid
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 
 import pytest
 
 KEY, SECRET = "dummy-key-id", "dummy-secret-key"
+_ENDPOINT = os.environ.get("TASTORE_TEST_S3_ENDPOINT")
+_conditional_puts = threading.Lock()
+
+# What `S3.intercept` may return, beside None, a status, and a status with S3's code.
+STALL = "stall"  # The request is never answered, and never reaches the server.
+HANG_UP = "hang up"  # The connection is closed, and the request never reaches the server.
+LOSE_REPLY = "lose reply"  # The server does what was asked, and then the connection is closed.
+CUT_REPLY = "cut reply"  # The reply breaks off half way through its body.
 
 
-@contextmanager
-def moto_port():
+@functools.cache
+def server_port():
+    """Return the port of the one server that this process uses, once that is up."""
     pytest.importorskip("obstore")
+    if _ENDPOINT is not None:
+        match = re.fullmatch(r"http://127\.0\.0\.1:(\d+)/?", _ENDPOINT)
+        assert match, "TASTORE_TEST_S3_ENDPOINT must be of the form http://127.0.0.1:PORT"
+        return int(match[1])
     pytest.importorskip("moto.server")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -27,36 +49,54 @@ def moto_port():
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, env=os.environ | keys, **quiet) as server:
-        try:
-            while True:
-                assert server.poll() is None
-                with (
-                    suppress(ConnectionRefusedError),
-                    socket.create_connection(("127.0.0.1", port)),
-                ):
-                    break
-                time.sleep(0.05)
-            yield port
-        finally:
-            server.kill()
+    server = subprocess.Popen(command, env=os.environ | keys, **quiet)
+    atexit.register(server.wait)
+    atexit.register(server.kill)
+    while True:
+        assert server.poll() is None
+        with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
+            return port
+        time.sleep(0.05)
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    headers: Message
 
 
 class _Forwarder(BaseHTTPRequestHandler):
     def forward(self):
         s3 = self.server.s3
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        s3.requests.append((self.command, self.path, self.headers.get("Range")))
-        if status := s3.intercept(self.command, self.path):
-            self.send_error(status)
-            return
-        reply, data = s3.send(self.command, self.path, body, dict(self.headers))
+        s3.requests.append(Request(self.command, self.path, self.headers))
+        fault = s3.intercept(self.command, self.path)
         with suppress(ConnectionError):
-            self.send_response_only(reply.status)
-            for name, value in reply.getheaders():
+            if fault == STALL:
+                self.rfile.read(1)  # Until the client hangs up.
+            elif fault and isinstance(fault, int | tuple):
+                self.refuse(*fault if isinstance(fault, tuple) else (fault, "Injected"))
+            elif fault != HANG_UP:
+                reply, data = s3.send(self.command, self.path, body, dict(self.headers))
+                if fault != LOSE_REPLY:
+                    sent = data[: len(data) // 2] if fault == CUT_REPLY else data
+                    self.answer(reply.status, reply.getheaders(), sent)
+
+    def refuse(self, status, code):
+        # Like S3's, the reply quotes the key that signed the request.
+        body = (
+            f'<?xml version="1.0" encoding="UTF-8"?>\n<Error><Code>{code}</Code>'
+            f"<Message>No.</Message><AWSAccessKeyId>{KEY}</AWSAccessKeyId></Error>"
+        ).encode()
+        self.answer(status, [("Content-Length", len(body))], body * (self.command != "HEAD"))
+
+    def answer(self, status, headers, body):
+        self.send_response_only(status)
+        for name, value in headers:
+            if name.lower() != "transfer-encoding":  # The body has been put together already.
                 self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(data)
+        self.end_headers()
+        self.wfile.write(body)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
 
@@ -69,19 +109,19 @@ class _Listener(ThreadingHTTPServer):
 
 
 class S3:
-    """One test's bucket. `intercept(method, path)` may wait, or return a status to fail with."""
+    """One test's bucket, and the proxy in front of it.
+
+    `intercept(method, path)` sees each request first. It may wait, and may return a fault.
+    """
 
     def __init__(self, port):
         self._port = port
         self.requests = []
         self.intercept = lambda method, path: None
-        self._listener = _Listener(("127.0.0.1", 0), _Forwarder)
-        self._listener.s3 = self
-        threading.Thread(target=self._listener.serve_forever, args=(0.01,), daemon=True).start()
+        self.start()
         self.bucket = uuid.uuid4().hex
-        self.send("PUT", f"/{self.bucket}")
+        assert self.send("PUT", f"/{self.bucket}")[0].status == 200
         self.url = f"s3://{self.bucket}/data/array"
-        self.endpoint = f"http://127.0.0.1:{self._listener.server_port}"
         self.options = {
             "endpoint": self.endpoint,
             "access_key_id": KEY,
@@ -92,7 +132,61 @@ class S3:
             "client_options": {"timeout": timedelta(seconds=60)},
         }
 
+    def start(self, port=0):
+        self._listener = _Listener(("127.0.0.1", port), _Forwarder)
+        self._listener.s3 = self
+        threading.Thread(target=self._listener.serve_forever, args=(0.01,), daemon=True).start()
+        self.proxy_port = self._listener.server_port
+        self.endpoint = f"http://127.0.0.1:{self.proxy_port}"
+
+    def hurried(self, timeout=60.0, window=60.0):
+        """Return options for as many retries as by default, with pauses of a millisecond."""
+        pause = timedelta(milliseconds=1)
+        return self.options | {
+            "client_options": {"timeout": timedelta(seconds=timeout)},
+            "retry_config": {
+                "retry_timeout": timedelta(seconds=window),
+                "backoff": {"init_backoff": pause, "max_backoff": 2 * pause},
+            },
+        }
+
+    def fail(self, fault, when, times=1):
+        """Answer the next requests for which `when(method, path)` holds with `fault`.
+
+        Return the list of the faults that are still to come.
+        """
+        pending = [fault] * times
+
+        def intercept(method, path):
+            with suppress(IndexError):
+                return pending.pop() if when(method, path) else None
+
+        self.intercept = intercept
+        return pending
+
+    def cut_off_from(self, is_fatal):
+        """Fail every request from the first fatal one on, so that nothing can be cleaned up."""
+        failed = threading.Event()
+
+        def intercept(method, path):
+            if is_fatal(method, path):
+                failed.set()
+            return 500 if failed.is_set() else None
+
+        self.intercept = intercept
+
+    def mend(self):
+        """End all faults, and forget the requests so far."""
+        self.intercept = lambda method, path: None
+        self.requests.clear()
+
     def send(self, method, path, body=b"", headers=None):
+        if "If-None-Match" in (headers or {}) and _ENDPOINT is None:
+            with _conditional_puts:  # moto checks and writes in two steps, where S3 takes one.
+                return self._send(method, path, body, headers)
+        return self._send(method, path, body, headers)
+
+    def _send(self, method, path, body, headers):
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=120)
         try:
             connection.request(method, path, body, headers or {})
@@ -102,7 +196,7 @@ class S3:
             connection.close()
 
     def objects(self, prefix="data/array"):
-        """The objects under `prefix`, through a client that goes past the relay."""
+        """The objects under `prefix`, through a client that goes past the proxy."""
         from obstore.store import S3Store
 
         config = self.options | {"endpoint": f"http://127.0.0.1:{self._port}"}
@@ -124,19 +218,28 @@ def s3_bucket(port, monkeypatch):
     s3 = S3(port)
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.endpoint)
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
+    variables = {
+        "AWS_ENDPOINT_URL": s3.endpoint,
+        "AWS_ACCESS_KEY_ID": KEY,
+        "AWS_SECRET_ACCESS_KEY": SECRET,
+        # A client that is left without keys must not look for any beyond this test.
+        "AWS_METADATA_ENDPOINT": s3.endpoint,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "BOTO_CONFIG": os.devnull,
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
     try:
         yield s3
     finally:
         s3.stop()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def s3_port():
-    with moto_port() as port:
-        yield port
+    return server_port()
 
 
 @pytest.fixture

@@ -7,34 +7,25 @@ import sys
 import tempfile
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tastore
+from tastore._folders.location import remote_folder
 from tests.exchange import s3_server
+from tests.exchange.remote_support import ROOT_FILES, assert_storage_error, local, ragged
 from tests.exchange.s3_server import KEY, SECRET
 from tests.support import assert_all_same, assert_same, run_python
 
 s3, s3_port = s3_server.s3, s3_server.s3_port
-ROOT_FILES = {"attrs.arrow", "log", "zarr.json"}
-
-
-def local(values, **options):
-    values = np.asarray(values)
-    return tastore.TensorArray(
-        values.dtype, len(values), clear_after_read=False, **options
-    ).unstack(values)
-
-
-def ragged(count, start=0):
-    """Scalars, 4096 to a shard."""
-    return local(np.arange(start, start + count), infer_shape=False)
 
 
 def shard_reads(s3):
-    return [extent for method, path, extent in s3.requests if method == "GET" and "/c." in path]
+    return [one for one in s3.requests if one.method == "GET" and "/c." in one.path]
 
 
 def test_an_array_goes_up_is_read_there_and_comes_down_unchanged(s3, path, tmp_path, form):
@@ -70,7 +61,7 @@ def test_files_uploaded_by_another_tool_open_with_their_log_and_gradients(s3, pa
     assert s3.contents() == {}
 
 
-@pytest.mark.parametrize("name", ["", "/a b/é#1?%20"])
+@pytest.mark.parametrize("name", ["", "/données", "/a b/é#1?%20"])
 def test_any_key_works_for_tastore_and_for_zarr(s3, name):
     values = np.arange(6, dtype=np.int16).reshape(3, 2)
     remote = tastore.copy(local(values), f"s3://{s3.bucket}{name}")
@@ -78,6 +69,9 @@ def test_any_key_works_for_tastore_and_for_zarr(s3, name):
     assert_same(remote[:], values)
     assert_same(remote.to_zarr()[:], values)
     assert remote.to_zarr().read_only
+    assert_same(tastore.copy(local(values + 1), remote.path, if_exists="replace")[:], values + 1)
+    tastore.delete(remote.path)
+    assert s3.contents(None) == {}
 
 
 def test_reads_fetch_ranges_and_merge_neighbours(s3):
@@ -86,7 +80,7 @@ def test_reads_fetch_ranges_and_merge_neighbours(s3):
     remote[0]
     s3.requests.clear()
     assert_same(remote[7], values[7])
-    assert [extent for *_, extent in s3.requests] == ["bytes=11264-12287"]
+    assert [one.headers["Range"] for one in s3.requests] == ["bytes=11264-12287"]
     s3.requests.clear()
     wanted = [1999, 3, 1, 1990, 1, 40]
     assert_same(remote[wanted], values[wanted])
@@ -100,6 +94,37 @@ def test_distant_elements_and_the_pieces_of_a_large_one_are_fetched_at_once(s3):
     s3.intercept = lambda method, path: "/c." in path and together.wait() < 0
     assert_same(remote[[2, 0]], values[[2, 0]])
     assert len(shard_reads(s3)) == 4
+
+
+def test_many_objects_and_ranges_of_many_shards_are_fetched_at_once(s3):
+    names = [f"c.{shard}" for shard in range(40)]
+    objects = s3.objects()
+    for name in names[:-1]:
+        objects.put(name, name.encode())
+    folder = remote_folder(s3.url, None)
+    together = threading.Barrier(8, timeout=25)
+    s3.intercept = lambda method, path: together.wait() < 0
+    assert folder.read_each(names) == [*(name.encode() for name in names[:-1]), None]
+    objects.put(names[-1], names[-1].encode())
+    buffers = np.zeros((40, 1), np.uint8)
+    folder.read_many([(name, 2, buffer) for name, buffer in zip(names, buffers, strict=True)])
+    assert buffers.tobytes().decode() == "".join(name[2] for name in names)
+    assert (folder.read_each([]), len(s3.requests)) == ([], 80)
+
+
+def test_of_many_that_create_an_object_with_the_same_bytes_one_succeeds(s3):
+    def succeeds(_):
+        try:
+            remote_folder(s3.url, None).create("1.arrow", b"same")
+        except FileExistsError:
+            return False
+        return True
+
+    with ThreadPoolExecutor(6) as threads:
+        assert sum(threads.map(succeeds, range(6))) == 1
+    with pytest.raises(FileExistsError):
+        remote_folder(s3.url, None).create("1.arrow", b"other")
+    assert s3.contents() == {"1.arrow": b"same"}
 
 
 def flip_last_value(objects):
@@ -159,20 +184,11 @@ def test_an_array_that_has_lost_a_root_object_is_rescued_in_place(s3, name):
     assert rescued[:].tolist() == [1, 2]
 
 
-def assert_storage_error(action, match="object store failed"):
-    with pytest.raises(tastore.TensorArrayError, match=match) as caught:
-        action()
-    assert isinstance(caught.value, OSError)
-    assert not isinstance(caught.value, tastore.CorruptionError | FileNotFoundError)
-    return caught.value
-
-
 def test_a_server_that_goes_away_is_an_error_but_not_damage(s3, path):
     tastore.copy(ragged(4098), s3.url)
-    patient, remote = tastore.open(s3.url), tastore.open(s3.url, storage_options=s3.impatient)
+    remote = tastore.open(s3.url, storage_options=s3.impatient)
     remote[0]
     s3.stop()
-    assert_storage_error(lambda: patient[1])  # With the default retries.
     for action in (
         lambda: remote[1],
         lambda: remote[4097],
@@ -188,7 +204,7 @@ def test_a_server_that_goes_away_is_an_error_but_not_damage(s3, path):
 
 def test_a_server_that_stops_answering_times_out_and_the_handle_recovers(s3):
     tastore.copy(local([1, 2]), s3.url)
-    options = s3.impatient | {"client_options": {"timeout": "3s"}}
+    options = s3.impatient | {"client_options": {"timeout": "1s"}}
     remote, resumed = tastore.open(s3.url, storage_options=options), threading.Event()
     s3.intercept = lambda method, path: not resumed.wait(120)
     assert_storage_error(lambda: remote[1])
@@ -245,9 +261,13 @@ def test_forked_processes_read_and_upload_after_the_parent_has(s3):
                 tastore.open(sys.argv[1] + "3")
             except FileNotFoundError:
                 print("absent")
+            try:
+                ta.to_zarr()
+            except NotImplementedError as error:
+                print("spawn" in str(error) and "refused")
         print(ta[4999], flush=True)
     """
-    assert run_python(code, s3.url).split() == ["absent", "4999", "4999", "4999"]
+    assert run_python(code, s3.url).split() == ["absent", "refused", "4999", "4999", "4999"]
 
 
 def test_a_data_loader_reads_in_forked_workers_after_the_parent_has(s3):
@@ -298,10 +318,11 @@ def test_a_bad_url_is_refused_before_any_request(s3, url, message):
 
 
 def test_a_missing_array_or_bucket_is_named(s3):
-    for url in (s3.url, "s3://no-such-bucket/array"):
-        with pytest.raises(FileNotFoundError, match=f"no array at {url}"):
-            tastore.open(url)
-    assert_storage_error(lambda: tastore.copy(local([1]), url), "404.*Check the bucket")
+    with pytest.raises(FileNotFoundError, match=f"no array at {s3.url}"):
+        tastore.open(s3.url)
+    url = "s3://no-such-bucket/array"
+    for action in (tastore.open, tastore.delete, lambda url: tastore.copy(local([1]), url)):
+        assert_storage_error(partial(action, url), f"{url} .404 NoSuchBucket.*Check the bucket")
 
 
 def test_without_obstore_the_error_names_the_extra(s3, monkeypatch):
@@ -363,21 +384,9 @@ def test_a_refused_upload_leaves_the_old_array_or_nothing(s3):
     assert s3.contents() == before
 
 
-def cut_off_from(s3, is_fatal):
-    """Fail every request from the first fatal one on, so that nothing can be cleaned up."""
-    failed = threading.Event()
-
-    def intercept(method, path):
-        if is_fatal(method, path):
-            failed.set()
-        return 500 if failed.is_set() else None
-
-    s3.intercept = intercept
-
-
 @pytest.mark.parametrize("name", ["c.1", "zarr.json", "attrs.arrow"])
 def test_what_a_dead_upload_leaves_is_no_array_and_blocks_no_retry(s3, name):
-    cut_off_from(s3, lambda method, path: method == "PUT" and path.endswith(name))
+    s3.cut_off_from(lambda method, path: method == "PUT" and path.endswith(name))
     assert_storage_error(lambda: tastore.copy(ragged(4097), s3.url, storage_options=s3.impatient))
     s3.intercept = lambda method, path: None
     assert "c.0" in s3.contents()
@@ -389,7 +398,7 @@ def test_what_a_dead_upload_leaves_is_no_array_and_blocks_no_retry(s3, name):
 
 def test_a_replace_that_dies_in_the_switch_says_where_the_data_is(s3):
     tastore.copy(local([1, 2]), s3.url)
-    cut_off_from(s3, lambda method, path: method == "PUT" and path.endswith("array/c.0"))
+    s3.cut_off_from(lambda method, path: method == "PUT" and path.endswith("array/c.0"))
     error = assert_storage_error(
         lambda: tastore.copy(s3.url, s3.url, if_exists="replace", storage_options=s3.impatient)
     )

@@ -1,19 +1,20 @@
 """A client for one bucket that also works after a fork, and whose errors give no secret away."""
 
-import errno
 import os
-import pickle
-import subprocess
 import sys
-import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from io import BufferedReader
-from pathlib import Path
 from typing import Any
 
-from tastore._model.errors import AccessError, DTypeError, InvalidArgumentError, StorageError
+from tastore._folders.objects.relay import Relay
+from tastore._model.errors import (
+    AccessError,
+    DTypeError,
+    InvalidArgumentError,
+    StorageError,
+    UnimplementedError,
+)
 from tastore._model.extras import require
 from tastore._model.locations import StorageOptions
 
@@ -21,7 +22,7 @@ _SHORTEST_SECRET = 6  # Blanking out shorter values would only garble the messag
 
 
 class Bucket:
-    """It pickles as its URL and options. A missing object is a FileNotFoundError."""
+    """One bucket of an object store, with the options to reach it. It pickles as those two."""
 
     def __init__(self, root: str, options: StorageOptions) -> None:
         require("obstore", "remote")
@@ -35,21 +36,44 @@ class Bucket:
     def __reduce__(self) -> tuple[Any, ...]:
         return Bucket, (self.root, self._options)
 
+    def without_retries(self) -> "Bucket":
+        retries = {**self._options.get("retry_config", {}), "max_retries": 0}
+        return Bucket(self.root, self._options | {"retry_config": retries})
+
     def perform(self, where: str, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """Make calls of `transport` concurrently, for the array at `where`."""
+        """Make calls of `transport` concurrently, for the array at `where`.
+
+        Raises
+        ------
+        FileNotFoundError, FileExistsError, EOFError
+            If an object is missing, is there when it is to be created, or ends before a range.
+        AccessError, StorageError
+            If the server denies a call, or fails for longer than the retries last.
+        InvalidArgumentError
+            If the options are wrong.
+        """
         from tastore._folders.objects import transport
 
         with self._own_errors(where):
             if _relay is not None:
                 return _relay.perform((self.root, self._options, dict(os.environ)), calls)
             if self._client is None:
-                self._client = transport.connect(self.root, self._options)
-            return transport.perform(self._client, calls)
+                self._client = transport.Client(self.root, self._options)
+            return list(self._client.perform(calls))
 
     def obstore_client(self, where: str, prefix: str) -> Any:
-        """Return obstore's own client for the objects under `prefix`, for another library."""
+        """Return obstore's own client for the objects under `prefix`, for another library.
+
+        Raises UnimplementedError in a forked process, where that client would hang.
+        """
         from tastore._folders.objects import transport
 
+        if _relay is not None:
+            raise UnimplementedError(
+                f"Cannot hand {where} to Zarr in a process that was forked after obstore was "
+                "loaded: its requests would hang. Index the TensorArray itself, or start the "
+                'process with the method "spawn" or "forkserver".'
+            )
         with self._own_errors(where):
             return transport.connect(self.root, self._options, prefix)
 
@@ -59,11 +83,14 @@ class Bucket:
             yield
         except FileNotFoundError as error:
             raise FileNotFoundError(error.errno, "No such object", error.filename) from None
+        except FileExistsError as error:
+            raise FileExistsError(error.errno, "The object exists", error.filename) from None
         except PermissionError as error:
             raise AccessError(
                 error.errno,
                 f"The object store denied access to {where} ({self._reason(error.strerror)}). "
-                "Check the keys in the AWS_* variables or storage_options, and their rights.",
+                "Check the keys in storage_options, the AWS_* variables or the profile, and their "
+                "rights.",
             ) from None
         except OSError as error:
             raise StorageError(
@@ -94,57 +121,8 @@ def _texts_in(options: Mapping[str, Any]) -> Iterator[str]:
             yield value
 
 
-class _Relay:
-    """A fresh interpreter that makes this process's calls. It ends when its pipe closes."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self.process: subprocess.Popen[bytes] | None = None
-
-    def perform(self, settings: tuple[Any, ...], calls: Sequence[tuple[Any, ...]]) -> list[Any]:
-        try:
-            request = pickle.dumps((pickle.dumps(settings), calls))
-        except (pickle.PicklingError, AttributeError, TypeError):
-            raise ValueError("in a forked process, they must be picklable") from None
-        with self._lock:
-            try:
-                reply = self._exchange(request)
-            except BaseException as error:
-                self._stop()  # Or the next call would get this one's reply.
-                if isinstance(error, EOFError | OSError | pickle.UnpicklingError):
-                    raise OSError(errno.EIO, "the process that makes the requests died") from None
-                raise
-        if isinstance(reply, Exception):
-            raise reply
-        return list(reply)
-
-    def _exchange(self, request: bytes) -> Any:
-        if self.process is None:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", str(Path(__file__).with_name("transport.py"))],
-                bufsize=0,  # A buffer has a lock and unsent bytes, which a fork would inherit.
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                start_new_session=True,  # Ctrl-C is for this process to act on.
-            )
-            request = pickle.dumps(sys.path) + request
-        assert self.process.stdin and self.process.stdout
-        unsent = memoryview(request)
-        while unsent:
-            unsent = unsent[self.process.stdin.write(unsent) :]
-        replies: BufferedReader
-        with open(self.process.stdout.fileno(), "rb", closefd=False) as replies:
-            return pickle.load(replies)
-
-    def _stop(self) -> None:
-        process, self.process = self.process, None
-        if process is not None:
-            with process:
-                process.kill()
-
-
 _buckets: weakref.WeakSet[Bucket] = weakref.WeakSet()
-_relay: _Relay | None = None
+_relay: Relay | None = None
 _inherited: list[object] = []
 
 
@@ -158,7 +136,7 @@ def _after_fork() -> None:
         for pipe in filter(None, (process.stdin, process.stdout)):
             pipe.close()
     if "obstore" in sys.modules:
-        _relay = _Relay()
+        _relay = Relay()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -2,6 +2,7 @@
 
 import errno
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,13 +12,13 @@ from xxhash import xxh3_64_intdigest
 
 from tastore._folders.folder import FileFacts, Request
 from tastore._folders.objects.bucket import Bucket
+from tastore._folders.objects.claim import CLAIM, Claim, decode_claim
 from tastore._format.log import LOG
 from tastore._model.dtypes import Array
 from tastore._model.rows import spans
 from tastore._platform.pools import Pool
 
-# It is there while an upload is under way, and after one that died. See `upload`.
-CLAIM = ".tastore-upload"
+RECORDS_LOG = "commits.log"
 
 _REQUEST_BYTES = 4 * 2**20  # Longer ranges are cut, since one connection is slow.
 _GAP_BYTES = 128 * 2**10  # Fetching this much for nothing is cheaper than another request.
@@ -36,7 +37,11 @@ class _Range:
 
 
 class RemoteFolder:
-    """Objects never change in place, so the log is downloaded once and never grows."""
+    """The objects under one prefix of a bucket, as a `Folder`.
+
+    Objects never change in place, so the log is downloaded once and never grows. Every method
+    that makes a request raises what `Bucket.perform` does.
+    """
 
     piece_bytes = 64 * 2**20
     map_pool = Pool(lambda: 512)  # Of about 270 KB each.
@@ -45,14 +50,20 @@ class RemoteFolder:
         self.bucket = bucket
         self.prefix = prefix
         self.location = f"{bucket.root}/{prefix}".rstrip("/")
-        self._versions: dict[str, str] = {}
+        self._versions: dict[str, str] = {}  # Of each shard, when it was last read.
+        self._log: tuple[str, str] | None = None  # The key and version of the log that was read.
         self._missing_until: dict[str, float] = {}
 
     def reopened(self) -> Self:
         return type(self)(self.bucket, self.prefix)
 
     def child(self, name: str) -> Self:
-        return type(self)(self.bucket, self.key(name))
+        child = type(self)(self.bucket, self.key(name))
+        child._log = self._log  # A field has none of its own.
+        return child
+
+    def without_retries(self) -> Self:
+        return type(self)(self.bucket.without_retries(), self.prefix)
 
     def key(self, name: str) -> str:
         return f"{self.prefix}/{name}".lstrip("/")
@@ -61,7 +72,28 @@ class RemoteFolder:
         return self.bucket.perform(self.location, calls)
 
     def read(self, name: str) -> bytes:
-        return bytes(self.perform(("get", self.key(name)))[0][0])
+        return self._read_with_version(name)[0]
+
+    def read_each(self, names: Sequence[str]) -> list[bytes | None]:
+        """Fetch whole objects concurrently, and give None for each that is missing."""
+        replies = self.perform(*(("get_if_present", self.key(name)) for name in names))
+        for name, reply in zip(names, replies, strict=True):
+            if reply is not None:
+                self._remember_log(name, reply[1])
+        return [None if reply is None else reply[0] for reply in replies]
+
+    def create(self, name: str, data: bytes) -> None:
+        """Put an object, or raise FileExistsError if there is one.
+
+        Of many hosts that try at once, with the same bytes or not, exactly one succeeds, even if
+        its reply is lost. After a StorageError, the object may or may not have been made.
+        """
+        self.perform(("create", self.key(name), data, uuid.uuid4().hex))
+
+    def claim(self) -> Claim | None:
+        """Return the claim of the upload that is under way here, or that did not finish."""
+        (data,) = self.read_each([CLAIM])
+        return None if data is None else decode_claim(data)
 
     def facts(self, name: str) -> FileFacts:
         return _facts(*self.perform(("head", self.key(name)))[0])
@@ -80,20 +112,30 @@ class RemoteFolder:
         return [key.removeprefix(self.key("")) for key in keys if key != self.prefix]
 
     def map(self, name: str, growing: bool = False) -> tuple[Array, FileFacts]:
-        ((data, version),) = self.perform(("get", self.key(name)))
-        self._versions[name] = version
+        data, version = self._read_with_version(name)
         return np.frombuffer(data, np.uint8), _facts(len(data), version)
 
     def read_many(self, requests: Sequence[Request]) -> None:
+        """Fill the buffers concurrently, whichever objects they come from."""
         for name in {name for name, _, _ in requests}:
             # A log is read this way only to tell a damaged array from none, and an upload that
             # has got as far as the log is not an array yet.
-            is_unfinished = name == LOG and self.exists(CLAIM)
+            claim = self.claim() if name in (LOG, RECORDS_LOG) else None
+            is_unfinished = claim is not None and not claim.spares_array
             if is_unfinished or time.monotonic() < self._missing_until.get(self.key(name), 0):
                 raise self._missing(name)
         ranges = list(_merged(requests))
         for wave in spans(np.array([one.stop - one.start for one in ranges]), self.piece_bytes):
             self._fetch(ranges[wave])
+
+    def _read_with_version(self, name: str) -> tuple[bytes, str]:
+        ((data, version),) = self.perform(("get", self.key(name)))
+        self._remember_log(name, version)
+        return data, version
+
+    def _remember_log(self, name: str, version: str) -> None:
+        if name in (LOG, RECORDS_LOG):
+            self._log = self.key(name), version
 
     def _fetch(self, ranges: list[_Range]) -> None:
         try:
@@ -114,7 +156,7 @@ class RemoteFolder:
         """Refuse a later array's shard: parts of an element are read without their checksum."""
         if self._versions.setdefault(name, version) != version:
             # Replacing takes the log away first. If that is the same, the shard was restored.
-            if self.perform(("head", self.key(LOG)))[0][1] != self._versions.get(LOG):
+            if self._log is None or self.perform(("head", self._log[0]))[0][1] != self._log[1]:
                 raise self._missing(name)
             self._versions[name] = version
 

@@ -1,168 +1,237 @@
-"""Every call into obstore. Its failures leave here as builtin errors.
+"""Every call into obstore, tried again while its failure may pass.
 
-Run as a program, this makes the calls for a forked process, where obstore would hang. It imports
-nothing of tastore, so that it starts quickly and stays small.
+obstore's own retries are not enough. They leave out a stalled POST and a reply that breaks off,
+keep a signature whose keys may expire meanwhile, and cannot be stopped by Ctrl-C.
 """
 
 import errno
-import functools
-import os
-import pickle
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+import itertools
+import random
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-from obstore import exceptions, open_writer
-from obstore.store import from_url
+from obstore import open_writer
+from obstore.store import S3Store, from_url
 
-Call = tuple[Any, ...]  # The name of one of the functions in _OPERATIONS, a key, and its arguments.
+from .failures import builtin_errors
+from .settings import is_s3, obstore_keywords
+
+Call = tuple[Any, ...]  # The name of a method of _Requests, a key, and the other arguments.
 
 _CONCURRENT_CALLS = 16
 _CONCURRENT_PARTS = 4
 _PART_BYTES = 8 * 2**20
+_RETRIES_OF_A_PART = 5  # Left to obstore, so that one fault does not cost all the other parts.
 # S3 takes 10,000 parts to an object, and copies up to 5 GB by itself.
 _MAX_PARTS = 9000
 _MAX_SERVER_COPY_BYTES = 5 * 10**9
-# obstore's own default keeps trying for three minutes.
-_RETRIES = {"max_retries": 6, "retry_timeout": timedelta(seconds=30)}
+_SLOWEST_COPY_BYTES_PER_SECOND = 2**20
+# An address that takes no connection is most often a wrong one, which should not take minutes to
+# find out. Only a client that has written there, and so has an upload to lose, waits for it.
+_UNREACHABLE_SECONDS = 5
+_LABEL = "tastore"  # The name of the metadata that holds an object's label.
 
 
-def connect(root: str, options: dict[str, Any], prefix: str = "") -> Any:
-    """Return a client for a bucket. It sends nothing yet."""
-    options = dict(options)
-    # Plain HTTP is only ever used for an endpoint that the user has spelled with http://.
-    allow_http = options.pop("allow_http", os.environ.get("AWS_ALLOW_HTTP", True))
-    with _builtin_errors(root):
-        options["client_options"] = {"allow_http": allow_http, **options.get("client_options", {})}
-        options["retry_config"] = {**_RETRIES, **options.get("retry_config", {})}
-        return from_url(f"{root}/{prefix}", **options)
+def connect(root: str, options: Mapping[str, Any], prefix: str) -> Any:
+    """Return obstore's client for the objects under a URL-quoted `prefix`, with its retries."""
+    with builtin_errors(root):
+        return _new_store(root, obstore_keywords(root, options), prefix)
 
 
-def perform(client: Any, calls: Sequence[Call]) -> list[Any]:
-    """Make the calls concurrently. After a failure, those that have not begun are dropped."""
-
-    def one(call: Call) -> Any:
-        with _builtin_errors(call[1]):
-            return _OPERATIONS[call[0]](client, *call[1:])
-
-    if len(calls) < 2:
-        return [one(call) for call in calls]
-    with ThreadPoolExecutor(_CONCURRENT_CALLS, "tastore-request") as threads:
-        return list(threads.map(one, calls))
+def _new_store(root: str, keywords: dict[str, Any], prefix: str = "") -> Any:
+    if is_s3(root):  # from_url would drop the "aws_" that one keyword cannot do without.
+        return S3Store(root.partition("://")[2], prefix=unquote(prefix) or None, **keywords)
+    return from_url(f"{root}/{prefix}", **keywords)
 
 
-def _get(client: Any, key: str, extent: tuple[int, int] | None = None) -> tuple[bytes, str]:
-    """Return an object, or as much of a range as it has, with its version."""
-    result = client.get(key, options={"range": extent} if extent else {})
-    version = _version(result.meta)
-    return result.bytes().to_bytes(), version
+class Client:
+    """A connection to one bucket. It raises builtin errors, and sends nothing until it is used."""
+
+    def __init__(self, root: str, options: Mapping[str, Any]) -> None:
+        with builtin_errors(root):
+            keywords = obstore_keywords(root, options)
+            self._requests = _Requests(root, keywords)
+        self._retries = keywords["retry_config"]
+        self._has_written = False
+
+    def perform(self, calls: Sequence[Call]) -> list[Any]:
+        """Make the calls concurrently. The first failure ends the others, and is raised."""
+        given_up = threading.Event()
+        if len(calls) < 2:
+            return [self._persist(call, given_up) for call in calls]
+        threads = ThreadPoolExecutor(_CONCURRENT_CALLS, "tastore-request")
+        try:
+            futures = [threads.submit(self._persist, call, given_up) for call in calls]
+            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+                future.result()
+            return [future.result() for future in futures]
+        finally:
+            given_up.set()
+            threads.shutdown(cancel_futures=True)
+
+    def _persist(self, call: Call, given_up: threading.Event) -> Any:
+        operation, key, *arguments = call
+        backoff = self._retries["backoff"]
+        pause, first_failure = backoff["init_backoff"], None
+        for retries in itertools.count():
+            try:
+                with builtin_errors(key):
+                    reply = getattr(self._requests, operation)(key, *arguments)
+            except ConnectionError as error:
+                # Not from the start of the call: a large one may outlast the window unharmed.
+                first_failure = first_failure or time.monotonic()
+                is_spent = time.monotonic() - first_failure >= self._window(error)
+                if is_spent or retries >= self._retries["max_retries"]:
+                    raise
+                # At random, so that throttled hosts do not all come back at once.
+                if given_up.wait(pause.total_seconds() * _jitter.uniform(0.5, 1)):
+                    raise
+                pause = min(pause * backoff["base"], backoff["max_backoff"])
+            else:
+                self._has_written |= operation in ("put", "create")
+                return reply
+
+    def _window(self, error: ConnectionError) -> float:
+        seconds: float = self._retries["retry_timeout"].total_seconds()
+        if isinstance(error, ConnectionRefusedError) and not self._has_written:
+            return min(seconds, _UNREACHABLE_SECONDS)
+        return seconds
 
 
-def _head(client: Any, key: str) -> tuple[int, str]:
-    meta = client.head(key)
-    return meta["size"], _version(meta)
+_jitter = random.SystemRandom()  # It leaves the user's seeded generator alone.
+
+
+class _Requests:
+    """What can be asked of a bucket. Each method may be repeated, whatever became of the last try.
+
+    An object's version is the server's, and changes with its bytes. Its label is a text that its
+    writer has stored with it, and that a copy keeps.
+    """
+
+    def __init__(self, root: str, keywords: dict[str, Any]) -> None:
+        self._root, self._keywords = root, keywords
+        self._stores: dict[tuple[int, int], Any] = {}
+        self._for_parts = min(_RETRIES_OF_A_PART, keywords["retry_config"]["max_retries"])
+        self._store()  # Refuses bad settings now.
+
+    def _store(self, retries: int = 0, more_seconds: int = 0) -> Any:
+        """Return one of obstore's clients, each of which has fixed retries and a fixed timeout."""
+        if (retries, more_seconds) not in self._stores:
+            client = dict(self._keywords["client_options"])
+            for name in {"timeout", "read_timeout"} & set(client) if more_seconds else ():
+                client[name] = _lengthened(client[name], more_seconds)
+            retry = self._keywords["retry_config"] | {"max_retries": retries}
+            keywords = self._keywords | {"client_options": client, "retry_config": retry}
+            self._stores[retries, more_seconds] = _new_store(self._root, keywords)
+        return self._stores[retries, more_seconds]
+
+    def get(self, key: str, extent: tuple[int, int] | None = None) -> tuple[bytes, str]:
+        """Return an object, or as much of a range as it has, with its version."""
+        result = self._store().get(key, options={"range": extent} if extent else {})
+        version = _version(result.meta)
+        return result.bytes().to_bytes(), version
+
+    def get_if_present(self, key: str) -> tuple[bytes, str] | None:
+        try:
+            with builtin_errors(key):
+                return self.get(key)
+        except FileNotFoundError:
+            return None
+
+    def head(self, key: str) -> tuple[int, str]:
+        """Return an object's size and version."""
+        meta = self._describe(key).meta
+        return meta["size"], _version(meta)
+
+    def label(self, key: str) -> str | None:
+        """Return an object's label, or None if it has none or is not there."""
+        try:
+            label: str | None = self._describe(key).attributes.get(_LABEL)
+        except FileNotFoundError:
+            return None
+        return label
+
+    def _describe(self, key: str) -> Any:
+        try:
+            return self._store().get(key, options={"head": True})
+        except Exception as error:
+            if "status code: 400" in str(error) or "status code: 403" in str(error):
+                self.get(key, (0, 1))  # The reply to a HEAD has no body, and so no code.
+            raise
+
+    def list(self, prefix: str, limit: int | None = None) -> Sequence[str]:
+        keys = []
+        # Like the parts of an upload, the pages of a long listing should not all be asked anew.
+        for page in self._store(self._for_parts).list(prefix or None):
+            keys += [meta["path"] for meta in page]
+            if limit is not None and len(keys) >= limit:
+                break
+        return keys
+
+    def put(self, key: str, data: bytes | Path, label: str | None = None) -> None:
+        size = len(data) if isinstance(data, bytes) else data.stat().st_size
+        self._store(self._for_parts if size > _PART_BYTES else 0).put(
+            key,
+            data,
+            attributes={_LABEL: label} if label else None,
+            chunk_size=_part_bytes(size),
+            max_concurrency=_CONCURRENT_PARTS,
+        )
+
+    def create(self, key: str, data: bytes, label: str) -> None:
+        """Put an object unless there is one. By its unique `label`, a later try knows its own."""
+        try:
+            with builtin_errors(key):
+                self._store().put(key, data, attributes={_LABEL: label}, mode="create")
+        except FileExistsError:
+            try:
+                found = self._describe(key).attributes.get(_LABEL)
+            except FileNotFoundError:
+                raise ConnectionError(errno.EIO, "another write to the key came between") from None
+            if found != label:
+                raise
+
+    def copy(self, key: str, source: str) -> None:
+        original = self._describe(source)
+        size = original.meta["size"]
+        if size <= _MAX_SERVER_COPY_BYTES:
+            # The server answers only when it is done. Powers of two keep the clients few.
+            seconds = size // _SLOWEST_COPY_BYTES_PER_SECOND
+            self._store(more_seconds=seconds and 1 << seconds.bit_length()).copy(source, key)
+            return
+        store, step = self._store(self._for_parts), _part_bytes(size)
+        writer = open_writer(
+            store,
+            key,
+            attributes=original.attributes,
+            buffer_size=step,
+            max_concurrency=_CONCURRENT_PARTS,
+        )
+        for start in range(0, size, step):
+            writer.write(store.get_range(source, start=start, end=min(size, start + step)))
+        writer.close()
+
+    def delete(self, key: str, *more: str) -> None:
+        with suppress(FileNotFoundError):
+            self._store().delete([key, *more])
 
 
 def _version(meta: Any) -> str:
     return str(meta["e_tag"] or meta["last_modified"])
 
 
-def _list(client: Any, prefix: str, limit: int | None = None) -> list[str]:
-    keys: list[str] = []
-    for page in client.list(prefix or None):
-        keys += [meta["path"] for meta in page]
-        if limit is not None and len(keys) >= limit:
-            break
-    return keys
-
-
-def _put(client: Any, key: str, data: bytes | Path) -> None:
-    size = len(data) if isinstance(data, bytes) else data.stat().st_size
-    client.put(key, data, chunk_size=_part_bytes(size), max_concurrency=_CONCURRENT_PARTS)
-
-
-def _copy(client: Any, key: str, source: str) -> None:
-    size = client.head(source)["size"]
-    if size <= _MAX_SERVER_COPY_BYTES:
-        client.copy(source, key)
-        return
-    step = _part_bytes(size)
-    writer = open_writer(client, key, buffer_size=step, max_concurrency=_CONCURRENT_PARTS)
-    for start in range(0, size, step):
-        writer.write(client.get_range(source, start=start, end=min(size, start + step)))
-    writer.close()
-
-
-def _delete(client: Any, key: str, *more: str) -> None:
-    with suppress(FileNotFoundError):
-        client.delete([key, *more])
-
-
 def _part_bytes(size: int) -> int:
     return max(_PART_BYTES, -(-size // _MAX_PARTS))
 
 
-_OPERATIONS: dict[str, Callable[..., Any]] = {
-    "get": _get,
-    "head": _head,
-    "list": _list,
-    "put": _put,
-    "copy": _copy,
-    "delete": _delete,
-}
-
-
-@contextmanager
-def _builtin_errors(key: str) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        # Some bad settings, such as an endpoint with no scheme, make obstore panic.
-        is_panic = type(error).__name__ == "PanicException"
-        if not is_panic and not isinstance(error, Exception):
-            raise
-        # What follows is a dump of Rust values and the server's reply, which may quote the keys.
-        reason = str(error).partition("\n")[0].partition(": <")[0]
-        if isinstance(error, FileNotFoundError):
-            raise FileNotFoundError(errno.ENOENT, reason, key) from None
-        if isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError):
-            raise PermissionError(errno.EACCES, reason) from None
-        if "416 Range Not Satisfiable" in reason:
-            raise EOFError(key) from None
-        if is_panic or isinstance(
-            error, TypeError | ValueError | exceptions.UnknownConfigurationKeyError
-        ):
-            raise ValueError(reason) from None
-        raise OSError(errno.EIO, reason) from None
-
-
-@functools.lru_cache(16)
-def _client_for(settings: bytes) -> Any:
-    root, options, environment = pickle.loads(settings)
-    os.environ.clear()
-    os.environ.update(environment)
-    return connect(root, options)
-
-
-def _serve() -> None:
-    """Answer the process at the other end of the pipes, until it goes."""
-    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # A credential provider may print.
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError), replies:
-        sys.path[:] = pickle.load(requests)
-        while True:
-            settings, calls = pickle.load(requests)
-            try:
-                reply: object = perform(_client_for(settings), calls)
-            except Exception as error:
-                reply = error
-            pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
-            replies.flush()
-
-
-if __name__ == "__main__":
-    _serve()
+def _lengthened(timeout: timedelta | str, seconds: int) -> timedelta | str:
+    if isinstance(timeout, timedelta):
+        return timeout + timedelta(seconds=seconds)
+    return f"{timeout} {seconds}s"  # obstore adds up the terms.

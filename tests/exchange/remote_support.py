@@ -1,0 +1,28 @@
+"""What the tests of object storage share."""
+
+import numpy as np
+import pytest
+
+import tastore
+
+ROOT_FILES = {"attrs.arrow", "log", "zarr.json"}
+
+
+def local(values, **options):
+    values = np.asarray(values)
+    return tastore.TensorArray(
+        values.dtype, len(values), clear_after_read=False, **options
+    ).unstack(values)
+
+
+def ragged(count, start=0):
+    """Scalars, 4096 to a shard."""
+    return local(np.arange(start, start + count), infer_shape=False)
+
+
+def assert_storage_error(action, match="object store failed"):
+    with pytest.raises(tastore.TensorArrayError, match=match) as caught:
+        action()
+    assert isinstance(caught.value, OSError)
+    assert not isinstance(caught.value, tastore.CorruptionError | FileNotFoundError)
+    return caught.value

@@ -1,5 +1,6 @@
 """Building an array out of sight, so that it appears whole or not at all."""
 
+import dataclasses
 import os
 import tempfile
 from collections.abc import Iterator
@@ -72,6 +73,7 @@ def building(
             draft.close()
         return
     with assembling(location, manifest.uuid, replace, storage_options) as site:
+        manifest = dataclasses.replace(manifest, uuid=site.uuid)
         with drafting(site, location, manifest) as draft:
             yield draft
             last = draft.store.current()

@@ -1,6 +1,6 @@
 """An S3 server on loopback, behind a proxy that records requests and can delay and fail them.
 
-The server is moto's. To test against another, which must take any keys or none, start it and set
+The server is moto's. To test against another, start it with the keys below, and set
 TASTORE_TEST_S3_ENDPOINT=http://127.0.0.1:PORT.
 """
 
@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 import uuid
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from email.message import Message
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -77,7 +77,8 @@ class _Forwarder(BaseHTTPRequestHandler):
             elif fault and isinstance(fault, int | tuple):
                 self.refuse(*fault if isinstance(fault, tuple) else (fault, "Injected"))
             elif fault != HANG_UP:
-                reply, data = s3.send(self.command, self.path, body, dict(self.headers))
+                headers = {name.lower(): value for name, value in self.headers.items()}
+                reply, data = s3.send(self.command, self.path, body, headers)
                 if fault != LOSE_REPLY:
                     sent = data[: len(data) // 2] if fault == CUT_REPLY else data
                     self.answer(reply.status, reply.getheaders(), sent)
@@ -181,19 +182,28 @@ class S3:
         self.requests.clear()
 
     def send(self, method, path, body=b"", headers=None):
-        if "If-None-Match" in (headers or {}) and _ENDPOINT is None:
-            with _conditional_puts:  # moto checks and writes in two steps, where S3 takes one.
-                return self._send(method, path, body, headers)
-        return self._send(method, path, body, headers)
-
-    def _send(self, method, path, body, headers):
+        headers = headers or {}
+        is_signed = f"={KEY}/" in headers.get("authorization", "")
+        if _ENDPOINT is not None and (not is_signed or "x-amz-security-token" in headers):
+            headers = self._signed(method, path, body, headers)
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=120)
-        try:
-            connection.request(method, path, body, headers or {})
+        # moto checks a condition and writes in two steps, where S3 takes one.
+        needs_turn = "if-none-match" in headers and _ENDPOINT is None
+        with _conditional_puts if needs_turn else nullcontext(), closing(connection):
+            connection.request(method, path, body, headers)
             reply = connection.getresponse()
             return reply, reply.read()
-        finally:
-            connection.close()
+
+    def _signed(self, method, path, body, headers):
+        """Sign with the only keys that the server knows. Tests of settings make up others."""
+        from botocore.auth import S3SigV4Auth
+        from botocore.awsrequest import AWSRequest
+        from botocore.credentials import Credentials
+
+        kept = {name: value for name, value in headers.items() if name != "x-amz-security-token"}
+        request = AWSRequest(method, f"http://127.0.0.1:{self._port}{path}", kept, body)
+        S3SigV4Auth(Credentials(KEY, SECRET), "s3", "us-east-1").add_auth(request)
+        return dict(request.headers)
 
     def objects(self, prefix="data/array"):
         """The objects under `prefix`, through a client that goes past the proxy."""

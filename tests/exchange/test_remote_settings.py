@@ -203,3 +203,13 @@ def test_without_boto3_a_profile_is_ignored_with_a_warning(s3, use_profile, monk
     s3.intercept = lambda method, path: 403  # It stands in for the instance's metadata service.
     with pytest.warns(RuntimeWarning, match="AWS_PROFILE=lab is ignored.*boto3"):
         assert_storage_error(lambda: tastore.open(s3.url), "denied access")
+
+
+def test_a_host_without_keys_or_a_role_does_not_wait_out_the_window(s3, monkeypatch):
+    monkeypatch.setattr("tastore._folders.objects.transport._UNREACHABLE_SECONDS", 0.05)
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    pending = s3.fail(503, lambda method, path: True, times=100)
+    options = {"metadata_endpoint": s3.endpoint}
+    assert_storage_error(lambda: tastore.open(s3.url, storage_options=options), "api/token")
+    assert len(pending) > 95

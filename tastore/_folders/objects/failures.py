@@ -14,6 +14,8 @@ from obstore import exceptions
 _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"(?:<Code>|\(code: )([\w.]+)")
 _NO_CONNECTION = re.compile(r"(\(\s*|kind: )Connect,")
+# Without keys, obstore asks EC2's metadata service, which most hosts do not have.
+_ASKING_FOR_A_ROLE = "/latest/api/token"
 _BROKEN_EXCHANGE = re.compile(r"HTTP error|error sending request|response body")
 _PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
 _PASSING_CODES = {
@@ -30,7 +32,10 @@ _DENIED_CODES = {"AccessDenied", "ExpiredToken", "InvalidToken", "TokenRefreshRe
 
 @contextmanager
 def builtin_errors(key: str) -> Iterator[None]:
-    """Translate the failures of requests for `key`. Those that may pass are ConnectionErrors."""
+    """Translate the failures of requests for `key`. Those that may pass are ConnectionErrors.
+
+    Of those, a ConnectionRefusedError says that there may be no server at all.
+    """
     try:
         yield
     except BaseException as error:
@@ -53,7 +58,10 @@ def _translated(error: Exception, key: str) -> Exception:
         reason += f": {code}"
     if code == "NoSuchBucket":
         return OSError(errno.ENXIO, f"{status} {code}: the bucket does not exist")
-    if status in _PASSING_STATUSES or code in _PASSING_CODES:
+    is_broken = status is None and _BROKEN_EXCHANGE.search(reason)
+    if is_broken or status in _PASSING_STATUSES or code in _PASSING_CODES:
+        if _NO_CONNECTION.search(text) or _ASKING_FOR_A_ROLE in reason:
+            return ConnectionRefusedError(errno.EIO, reason)
         return ConnectionError(errno.EIO, reason)
     if isinstance(error, FileNotFoundError):
         return FileNotFoundError(errno.ENOENT, reason, key)
@@ -67,8 +75,4 @@ def _translated(error: Exception, key: str) -> Exception:
     is_bad_value = isinstance(error, TypeError | ValueError) or "Config error" in reason
     if is_bad_value or isinstance(error, exceptions.UnknownConfigurationKeyError):
         return ValueError(reason)
-    if status is None and _NO_CONNECTION.search(text):
-        return ConnectionRefusedError(errno.EIO, reason)
-    if status is None and _BROKEN_EXCHANGE.search(reason):
-        return ConnectionError(errno.EIO, reason)
     return OSError(errno.EIO, reason)

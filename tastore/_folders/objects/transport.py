@@ -28,7 +28,9 @@ Call = tuple[Any, ...]  # The name of a method of _Requests, a key, and the othe
 _CONCURRENT_CALLS = 16
 _CONCURRENT_PARTS = 4
 _PART_BYTES = 8 * 2**20
-_RETRIES_OF_A_PART = 5  # Left to obstore, so that one fault does not cost all the other parts.
+# obstore retries a part of an upload, or a page of a listing, so that a fault does not cost all
+# the others too.
+_INNER_RETRIES = 5
 # S3 takes 10,000 parts to an object, and copies up to 5 GB by itself.
 _MAX_PARTS = 9000
 _MAX_SERVER_COPY_BYTES = 5 * 10**9
@@ -37,6 +39,7 @@ _SLOWEST_COPY_BYTES_PER_SECOND = 2**20
 # find out. Only a client that has written there, and so has an upload to lose, waits for it.
 _UNREACHABLE_SECONDS = 5
 _LABEL = "tastore"  # The name of the metadata that holds an object's label.
+_jitter = random.SystemRandom()  # It leaves the user's seeded generator alone.
 
 
 def connect(root: str, options: Mapping[str, Any], prefix: str) -> Any:
@@ -105,9 +108,6 @@ class Client:
         return seconds
 
 
-_jitter = random.SystemRandom()  # It leaves the user's seeded generator alone.
-
-
 class _Requests:
     """What can be asked of a bucket. Each method may be repeated, whatever became of the last try.
 
@@ -118,7 +118,7 @@ class _Requests:
     def __init__(self, root: str, keywords: dict[str, Any]) -> None:
         self._root, self._keywords = root, keywords
         self._stores: dict[tuple[int, int], Any] = {}
-        self._for_parts = min(_RETRIES_OF_A_PART, keywords["retry_config"]["max_retries"])
+        self._inner_retries = min(_INNER_RETRIES, keywords["retry_config"]["max_retries"])
         self._store()  # Refuses bad settings now.
 
     def _store(self, retries: int = 0, more_seconds: int = 0) -> Any:
@@ -168,8 +168,7 @@ class _Requests:
 
     def list(self, prefix: str, limit: int | None = None) -> Sequence[str]:
         keys = []
-        # Like the parts of an upload, the pages of a long listing should not all be asked anew.
-        for page in self._store(self._for_parts).list(prefix or None):
+        for page in self._store(self._inner_retries).list(prefix or None):
             keys += [meta["path"] for meta in page]
             if limit is not None and len(keys) >= limit:
                 break
@@ -177,7 +176,7 @@ class _Requests:
 
     def put(self, key: str, data: bytes | Path, label: str | None = None) -> None:
         size = len(data) if isinstance(data, bytes) else data.stat().st_size
-        self._store(self._for_parts if size > _PART_BYTES else 0).put(
+        self._store(self._inner_retries if size > _PART_BYTES else 0).put(
             key,
             data,
             attributes={_LABEL: label} if label else None,
@@ -206,7 +205,7 @@ class _Requests:
             seconds = size // _SLOWEST_COPY_BYTES_PER_SECOND
             self._store(more_seconds=seconds and 1 << seconds.bit_length()).copy(source, key)
             return
-        store, step = self._store(self._for_parts), _part_bytes(size)
+        store, step = self._store(self._inner_retries), _part_bytes(size)
         writer = open_writer(
             store,
             key,

@@ -14,7 +14,7 @@ import tastore
 from tests.exchange.s3_server import s3_bucket, server_port
 
 SHARDS, PER_SHARD = 40, 4096
-ITERATED = 50
+ITERATED = 4 * PER_SHARD
 FIRST_BATCH_TARGET = 3
 
 

@@ -28,7 +28,7 @@ from tastore._model.indices import Block
 from tastore._model.locations import PathLike, StorageOptions, location_of
 from tastore._model.shapes import Shape
 from tastore._platform import system
-from tastore._publish import delivery
+from tastore._publish.destination import Destination, assembling
 from tastore._publish.lifecycle import root_files
 from tastore._rules import put
 
@@ -89,38 +89,38 @@ class ShardWriter:
     It is a plain class, since Dask would look inside a tuple or a dataclass.
     """
 
-    def __init__(self, site: delivery.Site, where: str, manifest: Manifest, header: Header) -> None:
-        self._site, self._where, self._manifest, self._header = site, where, manifest, header
+    def __init__(self, destination: Destination, where: str, manifest: Manifest, header: Header) -> None:
+        self._destination, self._where, self._manifest, self._header = destination, where, manifest, header
         self.shard_length = Geometry(manifest, header.element_shape).per_shard
 
     def write(self, indices: range, values: Any) -> None:
         """Cast and write all that the shards of `indices` will hold. It may be repeated."""
         converted = as_values(values, self._manifest.dtype, self._where)
-        with building.drafting(self._site, self._where, self._manifest, self._header) as draft:
+        with building.drafting(self._destination, self._where, self._manifest, self._header) as draft:
             draft.store.change(put_many, draft, indices, converted)
 
 
 class SharedArray:
     """A hidden array that many processes fill, each with whole shards."""
 
-    def __init__(self, site: delivery.Site, where: str, uuid: str) -> None:
-        self._site, self._where, self._uuid = site, where, uuid
+    def __init__(self, destination: Destination, where: str) -> None:
+        self._destination, self._where = destination, where
 
     @contextmanager
     def filling(
         self, options: dict[str, Any], count: int, first_shape: Shape | None
     ) -> Iterator[ShardWriter]:
         """Yield the writer, with which the block must write the first `count` elements."""
-        manifest = dataclasses.replace(new_manifest(self._where, **options), uuid=self._uuid)
+        manifest = dataclasses.replace(new_manifest(self._where, **options), uuid=self._destination.uuid)
         shape = manifest.element_shape
         if first_shape is not None:
             put.check_shape(self._where, 0, first_shape, shape)
             put.check_storable(self._where, first_shape, manifest.dtype, manifest.max_rank)
             shape = first_shape if manifest.identical_element_shapes else shape
-        writer = ShardWriter(self._site, self._where, manifest, Header(shape))
+        writer = ShardWriter(self._destination, self._where, manifest, Header(shape))
         yield writer
         shards = ListedShards.of(range(-(-count // writer.shard_length)))
-        self._site.commit(root_files(manifest, Base(manifest.size, [Header(shape)], [shards])))
+        self._destination.commit(root_files(manifest, Base(manifest.size, [Header(shape)], [shards])))
 
 
 @contextmanager
@@ -133,8 +133,8 @@ def sharing(
     """
     replace, where = building.is_replacing(if_exists), location_of(path)
     uuid = new_manifest(where, **options).uuid
-    with delivery.assembling(where, uuid, replace, storage_options) as site:
-        yield SharedArray(site, where, uuid)
+    with assembling(where, uuid, replace, storage_options) as destination:
+        yield SharedArray(destination, where)
 
 
 def open_built(path: PathLike, storage_options: StorageOptions) -> TensorArray:

@@ -1,6 +1,7 @@
 """Building an array out of sight, so that it appears whole or not at all."""
 
 import operator
+import dataclasses
 import os
 import tempfile
 from collections.abc import Iterator
@@ -17,17 +18,17 @@ from tastore._model.errors import storage_error
 from tastore._model.fields import check_choice
 from tastore._model.limits import MAX_SIZE
 from tastore._model.locations import PathLike, StorageOptions, is_url, location_of
-from tastore._publish.delivery import Site, assembling
+from tastore._publish.destination import Destination, assembling
 from tastore._publish.lifecycle import root_files, staging
 
 
 class Draft(Handle):
     """A writable handle on an array, or records, that nobody else sees yet."""
 
-    def __init__(self, store: Store, where: str, site: Site | None = None) -> None:
+    def __init__(self, store: Store, where: str, destination: Destination | None = None) -> None:
         super().__init__(store, writable=True)
         self.where = where
-        self._site = site
+        self._destination = destination
         self._released = [0] * len(store.manifest.columns)  # Shards, for each column.
 
     def release(self, stop: int) -> None:
@@ -35,7 +36,7 @@ class Draft(Handle):
 
         If the array is bound for elsewhere, their whole shards go there now and free the disk.
         """
-        if self._site is None:
+        if self._destination is None:
             return
         limits = [stop // column.geometry.per_shard for column in self.current().columns()]
         if not any(map(operator.gt, limits, self._released)):
@@ -51,7 +52,7 @@ class Draft(Handle):
                     # A shard whose elements have no bytes has only an index.
                     paths = [os.path.join(folder, name) for name in names]
                     present = [one for one in paths if os.path.exists(f"{self.location}/{one}")]
-                    self._site.deliver(self.location, present)
+                    self._destination.deliver(self.location, present)
         self._released = limits
 
     def release_all(self) -> None:
@@ -79,25 +80,27 @@ def building(
             yield draft
             draft.close()
         return
-    with assembling(location, manifest.uuid, replace, storage_options) as site:
-        with drafting(site, location, manifest) as draft:
+    fields = list(filter(None, manifest.column_folders))
+    with assembling(location, manifest.uuid, replace, storage_options, fields) as destination:
+        manifest = dataclasses.replace(manifest, uuid=destination.uuid)
+        with drafting(destination, location, manifest) as draft:
             yield draft
             draft.flush()
             # The manifest as it is now, since the block may have set attrs.
             base = draft.current().log.base._replace(history=())
             files = root_files(read_manifest(draft.store.folder), base)
-        site.commit(files)
+        destination.commit(files)
 
 
 @contextmanager
 def drafting(
-    site: Site, where: str, manifest: StoreManifest, header: Header | None = None
+    destination: Destination, where: str, manifest: StoreManifest, header: Header | None = None
 ) -> Iterator[Draft]:
-    """Yield a private local array. The shards that the block writes in it go to `site`."""
+    """Yield a private local array. The shards that the block writes in it go to `destination`."""
     try:
         with tempfile.TemporaryDirectory(prefix="tastore-") as private:
-            # It is of no use after a power cut; the site makes what it is given durable.
-            draft = Draft(start_store(private, manifest, header, durable=False), where, site)
+            # It is of no use after a power cut; the destination makes what it is given durable.
+            draft = Draft(start_store(private, manifest, header, durable=False), where, destination)
             yield draft
             draft.release_all()
             draft.close()

@@ -261,9 +261,9 @@ def client(cluster, on_threads):
 
 def die_once_between_a_shard_and_its_index(mark):
     """Make the worker that first delivers shard 1 die with half of that done."""
-    from tastore._publish import destination as destinations, upload
+    from tastore._publish import destination, upload
 
-    for site in (destinations._SharedFolder, upload.Upload):
+    for site in (destination._SharedFolder, upload.Upload):
 
         def deliver(self, folder, names, whole=site.deliver):
             if "index/1.arrow" in names and not os.path.exists(mark):

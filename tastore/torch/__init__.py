@@ -6,7 +6,7 @@ _require("torch", "torch")
 
 from tastore.torch._array import TensorArray  # noqa: E402
 from tastore.torch._offload import offload  # noqa: E402
-from tastore.torch._scan import scan  # noqa: E402
+from tastore.torch._scan.scan import scan  # noqa: E402
 from tastore.torch._wrap import wrap  # noqa: E402
 
 __all__ = ["TensorArray", "offload", "scan", "wrap"]

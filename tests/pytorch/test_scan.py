@@ -13,8 +13,8 @@ from torch.nn.functional import dropout, embedding
 
 import tastore
 from tastore.torch import TensorArray, _internals, offload, scan
-from tastore.torch._nest import flattened
-from tastore.torch._pages import PAGE_BYTES
+from tastore.torch._scan.nest import flattened
+from tastore.torch._scan.pages import PAGE_BYTES
 from tests.pytorch.support import assert_close, gradients, leaf, loop, on_each_device
 
 

@@ -10,7 +10,7 @@ import tastore
 from tastore._model.errors import DTypeError, ShapeError
 from tastore._model.limits import MAX_UNDECLARED_RAGGED_RANK
 from tastore.torch._array import TensorArray
-from tastore.torch._nest import Nest, Structure, arranged
+from tastore.torch._scan.nest import Nest, Structure, arranged
 from tastore.torch._sums import Sums
 from tastore.torch._tensors import CPU, stream_one
 from tastore.torch._tracker import Devices, Tracker

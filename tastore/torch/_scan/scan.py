@@ -9,15 +9,15 @@ from tastore._model.errors import DTypeError, UnimplementedError
 from tastore._model.extras import uncompiled
 from tastore._model.locations import PathLike, local_location
 from tastore.torch import _internals
-from tastore.torch._ambient import Ambient
-from tastore.torch._columns import Columns
-from tastore.torch._feeds import Feeds
-from tastore.torch._frames import Frame, Frames
-from tastore.torch._nest import Nest, arranged, needing_gradient
 from tastore.torch._nodes import empty_token, refuse_second_order
-from tastore.torch._params import Params
-from tastore.torch._replay import Tape, Versions
-from tastore.torch._step import Step, run_step
+from tastore.torch._scan.backward import Tape, Versions
+from tastore.torch._scan.checkpoints import Frame, Frames
+from tastore.torch._scan.implicit_inputs import Ambient
+from tastore.torch._scan.loop import Step, run_step
+from tastore.torch._scan.nest import Nest, arranged, needing_gradient
+from tastore.torch._scan.params import Params
+from tastore.torch._scan.xs import Feeds
+from tastore.torch._scan.ys import Columns
 
 
 @uncompiled

@@ -11,7 +11,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from tastore._model.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from tastore.torch import _internals
-from tastore.torch._stand_ins import StandIns
+from tastore.torch._scan.stand_ins import StandIns
 
 _Edge = tuple[Node, int]
 

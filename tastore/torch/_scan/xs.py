@@ -11,7 +11,7 @@ from tastore._model.errors import DTypeError, InvalidArgumentError, ShapeError
 from tastore._rules.arguments import as_size
 from tastore.torch._array import TensorArray
 from tastore.torch._layout import is_spillable
-from tastore.torch._nest import Nest, flattened
+from tastore.torch._scan.nest import Nest, flattened
 from tastore.torch._tensors import refuse_tangent, stream_one
 from tastore.torch._wrap import wrap
 

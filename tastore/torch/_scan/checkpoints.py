@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tastore.torch._ambient import Before, RandomSource
-from tastore.torch._buffers import Buffer
 from tastore.torch._layout import Layout, take_apart
-from tastore.torch._nest import Nest, Structure
-from tastore.torch._pages import Pages
+from tastore.torch._scan.buffers import Buffer
+from tastore.torch._scan.implicit_inputs import Before, RandomSource
+from tastore.torch._scan.nest import Nest, Structure
+from tastore.torch._scan.pages import Pages
 from tastore.torch._tensors import CPU
 
 

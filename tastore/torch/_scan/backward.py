@@ -9,13 +9,13 @@ from torch import Tensor
 
 from tastore._model.errors import UnimplementedError
 from tastore.torch import _internals
-from tastore.torch._ambient import Ambient
-from tastore.torch._columns import Columns, tensors_of
-from tastore.torch._feeds import Feeds, TensorFeed
-from tastore.torch._frames import Frame, Frames
-from tastore.torch._nest import Nest, needing_gradient
-from tastore.torch._params import Params
-from tastore.torch._step import Step, run_step
+from tastore.torch._scan.checkpoints import Frame, Frames
+from tastore.torch._scan.implicit_inputs import Ambient
+from tastore.torch._scan.loop import Step, run_step
+from tastore.torch._scan.nest import Nest, needing_gradient
+from tastore.torch._scan.params import Params
+from tastore.torch._scan.xs import Feeds, TensorFeed
+from tastore.torch._scan.ys import Columns, tensors_of
 from tastore.torch._tensors import CPU, has_gradients, stream_one
 
 Gradients = list[Tensor | None]

@@ -7,8 +7,8 @@ import torch
 
 from tastore._model.errors import InvalidArgumentError
 from tastore.torch._internals import next_node_number
-from tastore.torch._nest import Nest, needing_gradient
-from tastore.torch._params import Params
+from tastore.torch._scan.nest import Nest, needing_gradient
+from tastore.torch._scan.params import Params
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 

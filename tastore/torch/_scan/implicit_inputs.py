@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tastore.torch._buffers import Buffer, buffers_of
+from tastore.torch._scan.buffers import Buffer, buffers_of
+from tastore.torch._scan.variables import Variables
 from tastore.torch._tensors import CPU
-from tastore.torch._variables import Variables
 
 RandomSource = torch.device | torch.Generator  # A device stands for its default generator.
 Before = dict[RandomSource | Buffer, Tensor | None]  # What one step changed, as it was before.

@@ -1,6 +1,7 @@
 """The TensorArray of tensors. The plain array keeps the values and the rules."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-import tastore
-from tastore._array.looking import resolve, selects_many, split_key
+from tastore import raw_ops
+from tastore._array import blocks
+from tastore._array.tensor_array import TensorArray as PlainArray
+from tastore._model.casting import to_numpy
 from tastore._model.dtypes import Array, as_dtype
 from tastore._model.errors import ClosedError, UnimplementedError
 from tastore._model.extras import uncompiled
@@ -17,7 +20,8 @@ from tastore._model.locations import PathLike, local_location
 from tastore._model.rows import as_index_array
 from tastore._model.shapes import PartialShape
 from tastore._rules.arguments import as_int, as_ints
-from tastore.torch._tensors import joined, to_tensor, torch_dtype
+from tastore.torch._stored_tracker import StoredTracker
+from tastore.torch._tensors import stack_nested, to_tensor, torch_dtype
 from tastore.torch._tracker import Tracker
 
 
@@ -50,7 +54,7 @@ class TensorArray(Dataset[Tensor]):
     ) -> None:
         torch_dtype(as_dtype(dtype), "a new temporary array")
         location = None if directory is None else local_location(directory)
-        array = tastore.TensorArray(
+        array = PlainArray(
             dtype,
             size,
             dynamic_size,
@@ -65,7 +69,7 @@ class TensorArray(Dataset[Tensor]):
     def _start(self, tracker: Tracker) -> None:
         self._open_tracker: Tracker | None = tracker
         self._where, self._dtype = tracker.where, tracker.dtype
-        self._is_lent = False  # Whether a scan may read the elements again in its backward.
+        self._is_needed_by_scan = False  # Whose backward reads the elements again.
 
     @classmethod
     def _of(cls, tracker: Tracker) -> Self:
@@ -80,7 +84,7 @@ class TensorArray(Dataset[Tensor]):
         return self._open_tracker
 
     @property
-    def _array(self) -> tastore.TensorArray:
+    def _array(self) -> PlainArray:
         return self._tracker.array
 
     # What the array is
@@ -201,7 +205,7 @@ class TensorArray(Dataset[Tensor]):
         array = self._array
         if not len(array):
             return to_tensor(array.concat())
-        value, lengths = tastore.raw_ops.TensorArrayConcatV3(
+        value, lengths = raw_ops.TensorArrayConcatV3(
             handle=array, flow_in=array.flow, dtype=array.dtype
         )
         return self._tracker.read(
@@ -223,10 +227,10 @@ class TensorArray(Dataset[Tensor]):
     def close(self, name: str | None = None) -> None:
         """Remove the files, once no `scan` needs them. Backward still works afterwards."""
         tracker, self._open_tracker = self._open_tracker, None
-        if tracker is not None and not self._is_lent:
+        if tracker is not None and not self._is_needed_by_scan:
             tracker.array.close()
 
-    # Looking: these never clear, and raise on an unwritten element
+    # Indexing and iteration: these never clear, and raise on an unwritten element
 
     @uncompiled
     def __len__(self) -> int:
@@ -234,17 +238,20 @@ class TensorArray(Dataset[Tensor]):
 
     @uncompiled
     def __getitem__(self, key: Any) -> Any:
+        """Index as the plain class does. On the stacked layout, ids may have any rank."""
         array = self._array
-        first, rest = split_key(key)
+        first, rest = blocks.split_key(key)
+        if array.layout == "stacked" and (ids := _ids_with_several_axes(first)) is not None:
+            return self[(ids.reshape(-1), *rest)].unflatten(0, ids.shape)
         # A part of an element is read alone only where it needs no gradient.
         part_later = rest if self._tracker.is_active() else []
         part_now = [] if part_later else rest
-        if not selects_many(first):
+        if not blocks.selects_many(first):
             index = as_int(first, "An index", self._where)
             index += len(array) if -len(array) <= index < 0 else 0
             element = self._one(index, array[(index, *part_now) if part_now else index])
             return element[tuple(part_later)] if part_later else element
-        indices = as_index_array(resolve(array._handle, first, len(array)))
+        indices = as_index_array(blocks.resolve(array, first))
         block = array[(indices, *part_now)]
         if isinstance(block, list):
             elements = map(self._one, indices.tolist(), block)
@@ -258,7 +265,7 @@ class TensorArray(Dataset[Tensor]):
     def __getitems__(self, indices: Any) -> list[Tensor]:
         """A batched fetch, for DataLoader."""
         array = self._array
-        chosen = as_index_array(resolve(array._handle, list(indices), len(array))).tolist()
+        chosen = as_index_array(blocks.resolve(array, list(indices))).tolist()
         return list(map(self._one, chosen, array.__getitems__(chosen)))
 
     @uncompiled
@@ -283,17 +290,15 @@ class TensorArray(Dataset[Tensor]):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from tastore.torch._wrap import wrap  # That module builds on this one.
-
         if self._tracker.tokens.items:
             raise UnimplementedError(
                 f"Cannot pickle or copy {self._where}: its elements are part of an autograd "
                 "graph, which cannot go along. Write them detached, or under torch.no_grad()."
             )
-        return wrap, (self._array,)
+        return Wrapped, (self._array, None)
 
     def _value(self, value: Any) -> Any:
-        value = joined(list(value) if isinstance(value, TensorArray) else value, self._where)
+        value = stack_nested(list(value) if isinstance(value, TensorArray) else value, self._where)
         self._tracker.check_writable(value)
         return value
 
@@ -319,3 +324,33 @@ class TensorArray(Dataset[Tensor]):
 
     def _stacked(self, indices: Array, block: Array) -> Tensor:
         return self._tracker.read(indices, to_tensor(block), lambda rows: rows)
+
+
+class Wrapped(TensorArray):
+    """A view of a plain array as tensors: what `wrap` returns, and any pickle comes back as."""
+
+    def __init__(self, stored: PlainArray, source: str | None) -> None:
+        self._source = source
+        self._start(StoredTracker(stored, source))
+
+    @uncompiled
+    def grad(self, source: str, flow: Any = None, name: str | None = None) -> TensorArray:
+        """Return the stored gradient array for `source`, as tensors."""
+        return Wrapped(self._array.grad(source), None)
+
+    @uncompiled
+    def close(self, name: str | None = None) -> None:
+        """Close the stored array."""
+        self._array.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Wrapped, (self._array, self._source)
+
+
+def _ids_with_several_axes(key: Any) -> Array | None:
+    """Return `key` as an array if it is such ids. Any other key is the plain class's to judge."""
+    if blocks.selects_many(key) and not isinstance(key, slice | range):
+        with suppress(ValueError):  # Lists of unequal lengths.
+            if (ids := to_numpy(key)).ndim > 1 and ids.dtype != bool:
+                return ids
+    return None

@@ -9,7 +9,10 @@ from tastore._model.shapes import Shape
 
 
 class Layout(NamedTuple):
-    """All of a tensor but its values. Strides count: dropout draws its mask in memory order."""
+    """A description of a tensor: all but its values.
+
+    Strides are part of it, since dropout draws its mask in memory order.
+    """
 
     dtype: torch.dtype
     device: torch.device

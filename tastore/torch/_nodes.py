@@ -48,6 +48,8 @@ def refuse_second_order() -> None:
 
 
 class _Write(torch.autograd.Function):
+    """The node from a written value to its token."""
+
     @staticmethod
     def forward(ctx: Any, fetch: Fetch, value: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -67,6 +69,8 @@ class _Write(torch.autograd.Function):
 
 
 class _Read(torch.autograd.Function):
+    """The node from the tokens of some elements to what was read of them."""
+
     @staticmethod
     def forward(ctx: Any, send: Send, value: Tensor, *tokens: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)

@@ -8,24 +8,32 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from tastore._model.errors import UnimplementedError
+from tastore._model.errors import InvalidArgumentError, UnimplementedError
 from tastore._model.extras import uncompiled
 from tastore._model.locations import PathLike, local_location
+from tastore._rules.arguments import as_int
 from tastore.torch import _internals
+from tastore.torch._heap import HeapTrimmer
 from tastore.torch._layout import is_spillable
 from tastore.torch._spill import Spill, Spilled
 
 
 @contextmanager
-def offload(directory: PathLike | None = None) -> Iterator[None]:
+def offload(directory: PathLike | None = None, *, min_bytes: int = 0) -> Iterator[None]:
     """Keep the tensors that autograd saves within this block in files under `directory`.
 
     Backward may run inside the block or after it, any number of times and to any order. The files
     go when autograd lets go of the tensors. Parameters, other leaves that need a gradient and
-    views of either stay in memory, where they are anyway; so do sparse tensors and subclasses.
-    The graph itself still takes some memory for every op.
+    views of either stay in memory, where they are anyway; so do sparse tensors, subclasses
+    and tensors of fewer than `min_bytes` bytes. The graph itself takes some memory for every op.
+
+    Raises
+    ------
+    InvalidArgumentError
+        If `min_bytes` is not a count. In backward, if a saved tensor that stayed in memory has
+        been changed in place.
     """
-    packer = _Packer(directory)
+    packer = _Packer(directory, min_bytes)
     with torch.autograd.graph.saved_tensors_hooks(packer.pack, _Saved.load):
         yield
     packer.spill_waiting()
@@ -54,22 +62,33 @@ class _Saved:
 
 
 class _Packer:
-    """It holds everything weakly, because autograd keeps the hooks as long as it likes."""
+    """The hook that takes each saved tensor from autograd, and sends it to disk.
+
+    It holds everything weakly, because autograd keeps the hooks as long as it likes.
+    """
 
     @uncompiled
-    def __init__(self, directory: PathLike | None) -> None:
+    def __init__(self, directory: PathLike | None, min_bytes: int) -> None:
+        self._min_bytes = as_int(min_bytes, "min_bytes", "offload")
+        if self._min_bytes < 0:
+            raise InvalidArgumentError(
+                f"min_bytes must be at least 0 for offload, got {min_bytes}."
+            )
         self._directory = None if directory is None else local_location(directory)
         self._spills: weakref.WeakValueDictionary[int, Spill] = weakref.WeakValueDictionary()
         self._waiting: weakref.WeakSet[_Saved] = weakref.WeakSet()
         self._last_node = -1
+        self._heap = HeapTrimmer()
 
     @uncompiled
     def pack(self, tensor: Tensor) -> _Saved:
         if (node := _internals.next_node_number()) != self._last_node:
             self._last_node = node
             self.spill_waiting()
+            self._heap.trim_if_grown()
         saved = _Saved(tensor)
-        if is_spillable(tensor) and tensor.numel() and not _is_parameter(tensor):
+        is_large = is_spillable(tensor) and tensor.nbytes >= max(1, self._min_bytes)
+        if is_large and not _is_parameter(tensor):
             if tensor.requires_grad:
                 self._spill(saved)
             else:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from xxhash import xxh3_128_digest
 
-import tastore
+from tastore._array.tensor_array import TensorArray as PlainArray
 from tastore.torch._layout import Layout, take_apart
-from tastore.torch._tensors import stream_one
+from tastore.torch._tensors import read_tensor
 
 PIECE_BYTES = 64 * 2**20  # Bounds the copies on the way, and stays under an element's limit.
 _CLEAR_AFTER_PIECES = 256
@@ -20,10 +20,13 @@ _CLEAR_AFTER_BYTES = 16 * 2**20
 
 
 class Spill:
-    """It gives back the space of what is no longer needed, and its files go with the last."""
+    """A temporary array that holds the bytes of tensors.
+
+    It gives back the space of those that are no longer needed, and its files go with the last.
+    """
 
     def __init__(self, directory: str | None) -> None:
-        self.array = tastore.TensorArray(
+        self.array = PlainArray(
             "uint8",
             dynamic_size=True,
             clear_after_read=False,
@@ -39,7 +42,7 @@ class Spill:
         self._released_bytes = 0
 
     def put(self, tensor: Tensor) -> "Spilled":
-        self.tidy()
+        self.clear_released()
         layout, data = take_apart(tensor)
         return Spilled(layout, list(map(self._piece, torch.split(data, PIECE_BYTES))))
 
@@ -48,7 +51,8 @@ class Spill:
         self._released.append(index)
         self._released_bytes += nbytes
 
-    def tidy(self) -> None:
+    def clear_released(self) -> None:
+        """Clear the released pieces, once there are enough to be worth a commit."""
         is_due = (
             len(self._released) >= _CLEAR_AFTER_PIECES or self._released_bytes >= _CLEAR_AFTER_BYTES
         )
@@ -68,12 +72,14 @@ class Spill:
 
 
 class _Piece:
+    """One element of a `Spill`, which is released when nothing refers to it."""
+
     def __init__(self, spill: Spill, index: int, nbytes: int) -> None:
         self._spill, self._index, self._nbytes = spill, index, nbytes
 
     def load(self) -> Tensor:
-        self._spill.tidy()
-        return stream_one(self._spill.array, self._index)
+        self._spill.clear_released()
+        return read_tensor(self._spill.array, self._index)
 
     def __del__(self) -> None:
         self._spill.release(self._index, self._nbytes)

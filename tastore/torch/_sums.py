@@ -1,33 +1,39 @@
 """The gradients of an array's elements, kept on disk and apart for each backward pass."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-import tastore
+from tastore._array.tensor_array import TensorArray as PlainArray
 from tastore._model.dtypes import Array
 from tastore._model.shapes import Shape
 from tastore.torch import _internals
-from tastore.torch._tensors import CPU, stream_one, to_tensor
+from tastore.torch._tensors import CPU, read_tensor, to_tensor
 
 Values = Tensor | Sequence[Tensor]  # One for each of some indices.
 
+_BATCH_BYTES = 4 * 2**20
+_BATCH_ELEMENTS = 1024
 
-class Sums:
-    """It holds neither the forward array, which may be closed, nor a token, which is a cycle."""
 
-    def __init__(self, array: tastore.TensorArray, directory: str | None) -> None:
+class GradientSums:
+    """The sum of the gradients that have reached each element of an array, in the running pass.
+
+    It holds neither the forward array, which may be closed, nor a token, which would be a cycle.
+    """
+
+    def __init__(self, array: PlainArray, directory: str | None) -> None:
         self.dtype, self.directory = array.dtype, directory
         self.cover(array)
         # Only its callback owns a pass, so the files also go when backward raises and skips that.
-        self._passes: WeakValueDictionary[int, _Pass] = WeakValueDictionary()
+        self._passes: WeakValueDictionary[int, _PassSums] = WeakValueDictionary()
         self._lock = threading.Lock()  # Each device has a backward thread of its own.
 
-    def cover(self, array: tastore.TensorArray) -> None:
+    def cover(self, array: PlainArray) -> None:
         """Make room for all that `array` holds now."""
         self.size, self.element_shape = len(array), array.element_shape
 
@@ -35,7 +41,7 @@ class Sums:
         with self._lock:
             current = self._current()
             if current is None:
-                current = self._passes[_internals.current_pass()] = _Pass(self)
+                current = self._passes[_internals.current_pass()] = _PassSums(self)
                 _internals.after_pass(current.close)
         if len(indices) == 1:
             current.gradient.write(int(indices[0]), values[0])
@@ -51,7 +57,7 @@ class Sums:
         current = self._current()
         if current is None or not current.touched[index]:
             return None
-        return stream_one(current.gradient, index)
+        return read_tensor(current.gradient, index)
 
     def take_rows(self, indices: Array) -> Tensor | None:
         """Return the gradient of a tensor that was scattered to `indices`."""
@@ -76,14 +82,33 @@ class Sums:
             start += length
         return whole
 
-    def _current(self) -> "_Pass | None":
+    def batches(self) -> Iterator[tuple[list[int], list[Tensor]]]:
+        """Yield the indices that have a sum, and those sums, in batches of bounded size."""
+        if (current := self._current()) is None:
+            return
+        indices: list[int] = []
+        values: list[Tensor] = []
+        nbytes = 0
+        for index in map(int, np.flatnonzero(current.touched)):
+            indices.append(index)
+            values.append(read_tensor(current.gradient, index))
+            nbytes += values[-1].nbytes
+            if nbytes >= _BATCH_BYTES or len(indices) == _BATCH_ELEMENTS:
+                yield indices, values
+                indices, values, nbytes = [], [], 0
+        if indices:
+            yield indices, values
+
+    def _current(self) -> "_PassSums | None":
         return self._passes.get(_internals.current_pass())
 
 
-class _Pass:
-    def __init__(self, sums: Sums) -> None:
+class _PassSums:
+    """The sums of one backward pass, and which elements have one."""
+
+    def __init__(self, sums: GradientSums) -> None:
         # The gradient of a blank twin: that of the forward array would lock its size.
-        with tastore.TensorArray(
+        with PlainArray(
             sums.dtype,
             sums.size,
             infer_shape=False,

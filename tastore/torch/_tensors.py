@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-import tastore
-from tastore._array.looking import read_unmapped
+from tastore._array import blocks
+from tastore._array.tensor_array import TensorArray as PlainArray
 from tastore._model.dtypes import Array, DType, dtype_name, is_small_float
 from tastore._model.errors import DTypeError, ShapeError, UnimplementedError
 
@@ -37,17 +37,18 @@ def to_tensor(array: Array) -> Tensor:
     return torch.from_numpy(array)
 
 
-def stream_one(array: tastore.TensorArray, index: int) -> Tensor:
-    return to_tensor(read_unmapped(array._handle, index))
+def read_tensor(array: PlainArray, index: int) -> Tensor:
+    """Return ``array[index]``, and keep none of its file in memory."""
+    return to_tensor(blocks.read_element(array, index))
 
 
-def joined(value: Any, where: str) -> Any:
+def stack_nested(value: Any, where: str) -> Any:
     """Stack nested lists that hold tensors, which NumPy would cut off from their gradients."""
     if isinstance(value, Tensor):
         refuse_tangent(value, where)
     if not isinstance(value, list | tuple):
         return value
-    items = [joined(item, where) for item in value]
+    items = [stack_nested(item, where) for item in value]
     tensors = [item for item in items if isinstance(item, Tensor)]
     if not tensors:
         return value

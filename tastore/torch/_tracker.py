@@ -8,18 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import tastore
+from tastore._array import blocks
+from tastore._array.tensor_array import TensorArray as PlainArray
 from tastore._model.dtypes import Array
 from tastore.torch._nodes import attach, token_for
-from tastore.torch._sums import Sums, Values
+from tastore.torch._sums import GradientSums, Values
 from tastore.torch._tensors import CPU, has_gradients, torch_dtype
 
 T = TypeVar("T")
 Cut = Callable[[Tensor], Values]  # Divides the gradient of a read among its elements.
 
 
-class Labels(Generic[T]):
-    """An item for some indices, at four bytes an index however many share it."""
+class IndexMap(Generic[T]):
+    """A map from indices to items, at four bytes an index however many share an item."""
 
     def __init__(self) -> None:
         self.items: list[T] = []
@@ -47,11 +48,14 @@ class Labels(Generic[T]):
 
 
 class Devices:
-    """Most arrays have one device, that of the first write. Only the exceptions are listed."""
+    """The device that each element was written from.
+
+    Most arrays have one, that of the first write, so only the exceptions are listed.
+    """
 
     def __init__(self) -> None:
         self._usual: torch.device | None = None
-        self._others: Labels[torch.device] = Labels()
+        self._others: IndexMap[torch.device] = IndexMap()
 
     def record(self, indices: Array, device: torch.device) -> None:
         self._usual = self._usual or device
@@ -65,14 +69,18 @@ class Devices:
 
 
 class Tracker:
-    """Gradients go back to the tensors that were written."""
+    """The link between a temporary array and autograd.
 
-    def __init__(self, array: tastore.TensorArray, directory: str | None) -> None:
-        self.array, self.where = array, array._handle.where
+    It sends the gradient of each read back to the tensor that was written, by way of the tokens
+    that `_nodes` describes.
+    """
+
+    def __init__(self, array: PlainArray, directory: str | None) -> None:
+        self.array, self.where = array, blocks.name_of(array)
         self.dtype = torch_dtype(array.dtype, self.where)
         self.devices = Devices()
-        self.tokens: Labels[Tensor] = Labels()
-        self.sums = Sums(array, directory)
+        self.tokens: IndexMap[Tensor] = IndexMap()
+        self.sums = GradientSums(array, directory)
 
     def needs_gradient(self, value: Any) -> bool:
         return (
@@ -85,7 +93,9 @@ class Tracker:
     def check_writable(self, value: Any) -> None:
         """Raise before a write that could not be tracked."""
 
-    def written(self, indices: Array, value: Any, take: Callable[[Sums], Tensor | None]) -> None:
+    def written(
+        self, indices: Array, value: Any, take: Callable[[GradientSums], Tensor | None]
+    ) -> None:
         """Note that `value` went to `indices`. `take` puts its gradient together."""
         if isinstance(value, Tensor) and len(indices):
             self.devices.record(indices, value.device)
@@ -94,6 +104,7 @@ class Tracker:
                 self.link(indices, token_for(value, lambda: take(sums)))
 
     def link(self, indices: Array, token: Tensor) -> None:
+        """Make later reads of these elements depend on `token`."""
         self.sums.cover(self.array)
         self.tokens.set(indices, token)
 
@@ -102,6 +113,7 @@ class Tracker:
         return bool(self.tokens.items) and torch.is_grad_enabled()
 
     def tracked(self, indices: Array) -> Array:
+        """Tell for each of these elements whether it needs a gradient."""
         return self.tokens.has(indices)
 
     def read(self, indices: Array, value: Tensor, cut: Cut) -> Tensor:
@@ -119,6 +131,6 @@ class Tracker:
 
         return attach(value, tokens, send)
 
-    def outlet(self, directory: str | None) -> tuple[list[Tensor], Sums]:
-        """For a node that reads all elements: the tokens it needs, and where its gradients go."""
+    def for_scan(self, directory: str | None) -> tuple[list[Tensor], GradientSums]:
+        """Return the tokens that a scan over the array depends on, and where its gradients go."""
         return list(self.tokens.items), self.sums

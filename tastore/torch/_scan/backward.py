@@ -1,22 +1,20 @@
-"""The backward pass of a scan: each step is run again, checked, and differentiated."""
+"""The backward pass of a scan: each block is run again, checked, and differentiated."""
 
 import threading
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from tastore._model.errors import UnimplementedError
-from tastore.torch import _internals
-from tastore.torch._scan.checkpoints import Frame, Frames
-from tastore.torch._scan.implicit_inputs import Ambient
-from tastore.torch._scan.loop import Step, run_step
+from tastore._model.extras import progress_bar
+from tastore.torch._scan.checkpoints import Checkpoint
+from tastore.torch._scan.forward import Recording
+from tastore.torch._scan.loop import BlockResult
 from tastore.torch._scan.nest import Nest, needing_gradient
 from tastore.torch._scan.params import Params
-from tastore.torch._scan.xs import Feeds, TensorFeed
-from tastore.torch._scan.ys import Columns, tensors_of
-from tastore.torch._tensors import CPU, has_gradients, stream_one
+from tastore.torch._scan.repeat_check import RepeatCheck
+from tastore.torch._scan.xs import BlockXs
 
 Gradients = list[Tensor | None]
 
@@ -24,173 +22,122 @@ Gradients = list[Tensor | None]
 _replaying = threading.RLock()
 
 
-class Versions:
-    """Tells whether tensors have been changed in place since."""
+def differentiate(recording: Recording, carry_grads: Gradients) -> Gradients:
+    """From the gradients of the last carry, return those of the first and of the `sources`."""
+    loop, implicit, checkpoints, used, versions = recording
+    if (tensor := versions.first_changed()) is not None:
+        raise UnimplementedError(
+            f"A tensor of shape {tuple(tensor.shape)} in the params or xs of a scan has "
+            "been modified by an inplace operation, but backward has to run the steps "
+            "again. Call backward before the optimizer's step, or change a clone."
+        )
+    following = checkpoints[loop.block_count].carry
+    with (
+        _replaying,
+        # A device's thread could be waiting for that lock, so the steps run on this one.
+        torch.autograd.set_multithreading_enabled(False),
+        loop.params.isolated(used) as params,
+        implicit.rewinding() as buffers,
+        progress_bar(loop.progress, "Backward", len(loop.order)) as advance,
+    ):
+        replay = _Replay(recording, params)
+        for block in reversed(range(loop.block_count)):
+            checkpoint = checkpoints[block]
+            implicit.rewind(buffers, checkpoint.earlier)
+            carry_grads = replay.block_back(block, checkpoint, following, carry_grads)
+            following = checkpoint.carry
+            advance(len(loop.indices(block)))
+    return carry_grads + replay.totals()
 
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self._noted = [(tensor, _internals.version(tensor)) for tensor in tensors]
 
-    def first_changed(self) -> Tensor | None:
-        return next((x for x, version in self._noted if _internals.version(x) != version), None)
+class _Replay:
+    """One backward pass over a recording, and the gradients that it has added up so far."""
 
+    def __init__(self, recording: Recording, params: Params) -> None:
+        self._loop = replace(recording.loop, params=params)
+        self._implicit = recording.implicit_inputs
+        self._changed_scopes = self._implicit.variables.changed()
+        self._check = RepeatCheck(recording)
+        self._param_totals: dict[int, Tensor | None] = dict.fromkeys(recording.used)
+        self._input_totals: list[Gradients] = [
+            [None] * len(one.sources) for one in self._loop.xs.inputs
+        ]
 
-@dataclass
-class Tape:
-    """All that the forward pass leaves for the backward pass."""
+    def totals(self) -> Gradients:
+        """Return the gradients of the recording's `sources`."""
+        inputs = (total for totals in self._input_totals for total in totals)
+        return [*self._param_totals.values(), *inputs]
 
-    step: Step
-    feeds: Feeds
-    columns: Columns
-    params: Params
-    ambient: Ambient
-    frames: Frames  # One for each step, and one for the last carry.
-    used: list[int]
-
-    def __post_init__(self) -> None:
-        in_memory = [feed.tensor for feed in self.feeds.all if isinstance(feed, TensorFeed)]
-        used = [self.params.tensors[number] for number in self.used]
-        self._versions = Versions(used + self.params.frozen + in_memory)
-
-    def sources(self) -> list[Tensor]:
-        """Return what gets a gradient besides the first carry, in the order of `backward`."""
-        params = [self.params.tensors[number] for number in self.used]
-        return params + [source for feed in self.feeds.all for source in feed.sources]
-
-    def backward(self, carry_grads: Gradients) -> Gradients:
-        """From the gradients of the last carry, return those of the first and of `sources`."""
-        self._check_unchanged()
-        following = self.frames[self.feeds.length].carry
-        with (
-            _replaying,
-            # A device's thread could be waiting for that lock, so the steps run on this one.
-            torch.autograd.set_multithreading_enabled(False),
-            self.params.isolated(self.used) as params,
-            self.ambient.rewinding() as buffers,
-        ):
-            current = _Pass(params, self.ambient.variables.changed(), _Totals(self))
-            for number in reversed(range(self.feeds.length)):
-                frame = self.frames[number]
-                self.ambient.rewind(buffers, frame.before)
-                grads = carry_grads + [column.sums.take(number) for column in self.columns.all]
-                if all(grad is None for grad in grads):
-                    carry_grads = [None] * len(needing_gradient(frame.carry.leaves))
-                else:
-                    carry_grads = self._step_back(number, frame, following, grads, current)
-                following = frame.carry
-        return carry_grads + current.totals.as_list()
-
-    def _step_back(
-        self, number: int, frame: Frame, following: Nest, grads: Gradients, current: "_Pass"
+    def block_back(
+        self, block: int, checkpoint: Checkpoint, following: Nest, carry_grads: Gradients
     ) -> Gradients:
-        feeds, (carry, kept, _), (params, changed, totals) = self.feeds.all, frame, current
-        xs = [feed.at(number) if x is None else x for feed, x in zip(feeds, kept, strict=True)]
+        """From the gradients of `following`, return those of the block's first carry."""
+        loop, indices = self._loop, self._loop.indices(block)
+        carried = needing_gradient(checkpoint.carry.leaves)
+        y_grads = [output.sums.take(index) for index in indices for output in loop.ys.outputs]
+        if all(grad is None for grad in carry_grads + y_grads):
+            return [None] * len(carried)
+        xs = loop.xs.read_again(indices, checkpoint.kept_xs)
         with (
             torch.enable_grad(),
-            self.ambient.autocast(),
-            # Only for the step itself: its hooks see the present, as in the plain loop.
-            self.ambient.variables.set_back(changed, number == 0),
+            self._implicit.autocast(),
+            # Only for the steps themselves: their hooks see the present, as in the plain loop.
+            self._implicit.variables.set_back(self._changed_scopes, block == 0),
         ):
-            outcome = run_step(self.step, carry, self.feeds.nest(xs), params)
-        ys = tensors_of(outcome.y)
-        self._check_repeated(number, outcome.carry.leaves + ys, following, outcome.used)
-
-        # Outputs without a gradient are left out: zeros would turn an infinite slope into NaN.
-        outputs = zip(needing_gradient(outcome.carry.leaves) + ys, grads, strict=True)
-        pairs = [(output, grad.to(output.device)) for output, grad in outputs if grad is not None]
-        carried = needing_gradient(carry.leaves)
-        fed = [at for at, x in enumerate(xs) if x.requires_grad]
-        found = iter(
-            torch.autograd.grad(
-                [output for output, _ in pairs],
-                carried + [xs[at] for at in fed] + [params.tensors[at] for at in outcome.used],
-                [grad for _, grad in pairs],
-                allow_unused=True,
-            )
-        )
-        carry_grads: Gradients = [next(found) for _ in carried]
-        for at in fed:
-            if (grad := next(found)) is not None:
-                feeds[at].give(number, grad, totals.feeds[at])
-        for at in outcome.used:
-            if (grad := next(found)) is not None:
-                totals.add(at, grad)
+            result = loop.run(indices, checkpoint.carry, xs)
+        self._check.require_same(indices, result, following)
+        carry_grads = self._propagate(indices, result, carry_grads + y_grads, carried, xs)
+        dependencies = result.dependencies
+        del result
+        loop.params.check_temporaries_gone(dependencies)
         return carry_grads
 
-    def _check_unchanged(self) -> None:
-        if (tensor := self._versions.first_changed()) is not None:
-            raise UnimplementedError(
-                f"A tensor of shape {tuple(tensor.shape)} in the params or xs of a scan has "
-                "been modified by an inplace operation, but backward has to run the steps "
-                "again. Call backward before the optimizer's step, or change a clone."
-            )
-
-    def _check_repeated(
-        self, number: int, now: list[Any], following: Nest, used: list[int]
-    ) -> None:
-        """Catch all that cannot be rewound, from Python's random numbers to a changed mask."""
-        then = following.leaves + [
-            stream_one(column.array, number).requires_grad_(bool(column.tracked[number]))
-            for column in self.columns.all
+    def _propagate(
+        self,
+        indices: range,
+        result: BlockResult,
+        grads: Gradients,
+        carried: list[Tensor],
+        xs: BlockXs,
+    ) -> Gradients:
+        """Add to the totals, and return the gradients of `carried`."""
+        outputs = needing_gradient(result.carry.leaves) + [x for y in result.ys for x in y.tensors]
+        # Outputs without a gradient are left out: zeros would turn an infinite slope into NaN.
+        pairs = [
+            (output, grad.to(output.device))
+            for output, grad in zip(outputs, grads, strict=True)
+            if grad is not None
         ]
-        if len(now) != len(then) or not all(map(self._agree, now, then)) or {*used} - {*self.used}:
-            raise UnimplementedError(
-                f"Step {number} of scan gave another result when backward ran it again, so its "
-                "gradient would be wrong. A step may depend on its arguments, on the modules in "
-                "params and on torch's random numbers; whatever else it uses, xs too, "
-                "must stay as it is until backward. Put state that changes into the carry."
-            )
+        wanted_xs = [
+            {index: x for index, x in zip(indices, tensors, strict=True) if x.requires_grad}
+            for tensors in xs
+        ]
+        used = result.dependencies.params
+        inputs = carried + [x for wanted in wanted_xs for x in wanted.values()]
+        inputs += [self._loop.params.tensors[number] for number in used]
+        # Their gradients are dropped, but the nodes on the way to them run, as in the plain loop.
+        inputs += result.dependencies.living_temporaries()
+        ends, upstream = zip(*pairs, strict=True)
+        found = iter(torch.autograd.grad(ends, inputs, upstream, allow_unused=True))
 
-    def _agree(self, now: Any, then: Any) -> bool:
-        if not isinstance(now, Tensor) or not isinstance(then, Tensor):
-            is_plain = not isinstance(now, Tensor) and not isinstance(then, Tensor)
-            return is_plain and (now == then or (now != now and then != then))
-        if (now.shape, now.dtype, now.requires_grad) != (
-            then.shape,
-            then.dtype,
-            then.requires_grad,
+        carry_grads: Gradients = [next(found) for _ in carried]
+        for one, wanted, totals in zip(
+            self._loop.xs.inputs, wanted_xs, self._input_totals, strict=True
         ):
-            return False
-        then = then.to(now.device)
-        if torch.equal(now, then):
-            return True
-        if not has_gradients(now.dtype):
-            return False
-        # Kernels that add up in no fixed order differ by rounding.
-        dtypes = (now.dtype, self.ambient.precision(now.device) or now.dtype)
-        epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
-        if now.device == CPU:  # Hardly any do here, and 16 bits' worth would hide real changes.
-            epsilon = min(epsilon, torch.finfo(torch.float32).eps)
-        tolerance = epsilon ** (2 / 3)
-        scale = float(then.abs().nan_to_num(0, 0, 0).max())
-        return torch.allclose(now, then, rtol=0, atol=tolerance * scale, equal_nan=True)
+            by_index = {at: grad.to_dense() for at in wanted if (grad := next(found)) is not None}
+            if by_index:
+                one.add_gradients(by_index, totals)
+        for number in used:
+            if (grad := next(found)) is not None:
+                self._param_totals[number] = _added(self._param_totals[number], grad)
+        return carry_grads
 
 
-class _Totals:
-    """The gradients of a tape's sources, over one backward pass."""
-
-    def __init__(self, tape: Tape) -> None:
-        self._params: dict[int, Tensor | None] = dict.fromkeys(tape.used)
-        self.feeds: list[Gradients] = [[None] * len(feed.sources) for feed in tape.feeds.all]
-
-    def add(self, number: int, grad: Tensor) -> None:
-        total = self._params[number]
-        if total is None:
-            # In 16 bits, the terms of a long sum would vanish.
-            total = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
-        elif not total.is_sparse:
-            total += grad
-        else:
-            total = grad.to(total.dtype) + total
-            total = total.coalesce() if total.is_sparse else total
-        self._params[number] = total
-
-    def as_list(self) -> Gradients:
-        return [*self._params.values(), *(total for feed in self.feeds for total in feed)]
-
-
-class _Pass(NamedTuple):
-    """What all the steps of one backward pass share."""
-
-    params: Params
-    changed_scopes: list[int]
-    totals: _Totals
+def _added(total: Tensor | None, grad: Tensor) -> Tensor:
+    if total is None:
+        # In 16 bits, the terms of a long sum would vanish.
+        return grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
+    if not total.is_sparse:
+        return total.add_(grad)
+    total = grad.to(total.dtype) + total
+    return total.coalesce() if total.is_sparse else total

@@ -11,22 +11,24 @@ from tastore.torch import _internals
 from tastore.torch._layout import Layout, is_spillable
 
 # Only a comparison shows what BatchNorm or `.data` have changed. A buffer past this size is mostly
-# a constant table, and is compared after every step only once it has been seen to change.
+# a constant table, and is compared after every block only once it has been seen to change.
 _ALWAYS_COMPARED_BYTES = 2**18
 
 
 class Buffer:
+    """One buffer of a module, with a copy of its latest value to tell when it changes."""
+
     def __init__(self, module: torch.nn.Module, name: str) -> None:
         self._module, self._name = module, name
         self.is_changing = self._is_reassigned = False
         self._memory: Tensor | None = None
         self._note()
 
-    def follow(self, is_first_step: bool) -> bool:
-        """Tell whether the step that has just run changed it. `copy` is then its new value."""
+    def follow(self, is_first_block: bool) -> bool:
+        """Tell whether the block that has just run changed it. `copy` is then its new value."""
         copy = self.copy
         is_small = copy is None or copy.numel() * copy.itemsize <= _ALWAYS_COMPARED_BYTES
-        if not self._differs(by_value=is_first_step or self.is_changing or is_small):
+        if not self._differs(by_value=is_first_block or self.is_changing or is_small):
             return False
         self.is_changing = True
         self._is_reassigned |= self._current() is not self._tensor
@@ -34,6 +36,7 @@ class Buffer:
         return True
 
     def check_followed(self) -> None:
+        """Raise if it has changed in a way that `follow` has missed."""
         if self._differs(by_value=True):
             raise UnimplementedError(
                 f"A step of scan changed the buffer {self._name!r} of a "

@@ -1,4 +1,4 @@
-"""What a scan keeps of each step, on disk."""
+"""What a scan keeps of each block, on disk."""
 
 from array import array
 from typing import Any, NamedTuple
@@ -9,28 +9,30 @@ from torch import Tensor
 
 from tastore.torch._layout import Layout, take_apart
 from tastore.torch._scan.buffers import Buffer
-from tastore.torch._scan.implicit_inputs import Before, RandomSource
+from tastore.torch._scan.implicit_inputs import EarlierState, RandomSource
 from tastore.torch._scan.nest import Nest, Structure
 from tastore.torch._scan.pages import Pages
 from tastore.torch._tensors import CPU
 
 
-class Frame(NamedTuple):
-    """All that it takes to run a step again."""
+class Checkpoint(NamedTuple):
+    """The state at the start of a block: all that it takes to run that again."""
 
     carry: Nest
-    kept: list[Tensor | None]  # Those of its xs that may vanish.
-    before: Before
+    kept_xs: list[Tensor]  # Those that may vanish.
+    earlier: EarlierState
 
 
 class _Slot(NamedTuple):
+    """The description of one stored tensor or number."""
+
     layout: Layout
     requires_grad: bool
     is_number: bool  # A Python number, which comes back as one.
 
 
-class _Plan(NamedTuple):
-    """A frame without its values."""
+class _Form(NamedTuple):
+    """A checkpoint without its values."""
 
     structure: Structure
     carry_count: int
@@ -38,33 +40,38 @@ class _Plan(NamedTuple):
     slots: tuple[_Slot | None, ...]
 
 
-class Frames:
-    """A list that takes 16 bytes of memory a frame, as long as their shapes repeat."""
+class Checkpoints:
+    """A list of checkpoints on disk. Each takes 16 bytes of memory, as long as shapes repeat."""
 
     def __init__(self, directory: str | None) -> None:
         self._pages = Pages(directory)
         self._starts = array("q")
-        self._plans: list[_Plan] = []
-        self._distinct: dict[_Plan, _Plan] = {}
+        self._forms: list[_Form] = []
+        self._distinct: dict[_Form, _Form] = {}
 
-    def append(self, frame: Frame) -> None:
+    def append(self, checkpoint: Checkpoint) -> None:
         self._starts.append(self._pages.size)
-        leaves = [*frame.carry.leaves, *frame.before.values(), *frame.kept]
+        leaves = [*checkpoint.carry.leaves, *checkpoint.earlier.values(), *checkpoint.kept_xs]
         slots = tuple(None if leaf is None else self._put(leaf) for leaf in leaves)
-        plan = _Plan(frame.carry.structure, len(frame.carry.leaves), tuple(frame.before), slots)
-        self._plans.append(self._distinct.setdefault(plan, plan))
+        form = _Form(
+            checkpoint.carry.structure,
+            len(checkpoint.carry.leaves),
+            tuple(checkpoint.earlier),
+            slots,
+        )
+        self._forms.append(self._distinct.setdefault(form, form))
 
-    def __getitem__(self, number: int) -> Frame:
-        """Return a frame whose tensors are leaves, and need a gradient if the originals did."""
-        structure, carry_count, changed, slots = self._plans[number]
+    def __getitem__(self, number: int) -> Checkpoint:
+        """Return one whose tensors are leaves, and need a gradient if the originals did."""
+        structure, carry_count, changed, slots = self._forms[number]
         start = self._starts[number]
         leaves: list[Any] = []
         for slot in slots:
             leaves.append(None if slot is None else self._get(slot, start))
             start += 0 if slot is None else slot.layout.nbytes
         carry, rest = leaves[:carry_count], leaves[carry_count:]
-        before = dict(zip(changed, rest, strict=False))
-        return Frame(Nest(carry, structure), rest[len(changed) :], before)
+        earlier = dict(zip(changed, rest, strict=False))
+        return Checkpoint(Nest(carry, structure), rest[len(changed) :], earlier)
 
     def _put(self, leaf: Any) -> _Slot:
         is_number = not isinstance(leaf, Tensor)

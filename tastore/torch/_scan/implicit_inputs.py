@@ -12,10 +12,16 @@ from tastore.torch._scan.variables import Variables
 from tastore.torch._tensors import CPU
 
 RandomSource = torch.device | torch.Generator  # A device stands for its default generator.
-Before = dict[RandomSource | Buffer, Tensor | None]  # What one step changed, as it was before.
+EarlierState = dict[RandomSource | Buffer, Tensor | None]  # What a block changed, as it was.
 
 
-class Ambient:
+class ImplicitInputs:
+    """All that the steps of a scan depend on without getting it as an argument.
+
+    That is autocast, random generators, Python variables, and the modes and buffers of modules.
+    Forward notes how each block changes them, and backward sets them back, block by block.
+    """
+
     def __init__(self, step: Any, modules: list[torch.nn.Module], tensors: list[Tensor]) -> None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         kinds = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
@@ -27,36 +33,46 @@ class Ambient:
         self._random: set[RandomSource] = {CPU, *(tensor.device for tensor in tensors + copies)}
         self._random.update(self.variables.generators)
 
-    def precision(self, device: torch.device) -> torch.dtype | None:
+    def autocast_dtype(self, device: torch.device) -> torch.dtype | None:
         """Return the dtype that autocast computes in on `device`, if it is on."""
         dtype, enabled = self._autocast.get(device.type, (None, False))
         return dtype if enabled else None
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
+        """Set autocast as it was when the scan began."""
         with ExitStack() as undo:
             for kind, (dtype, enabled) in self._autocast.items():
                 if _autocast_state(kind) != (dtype, enabled):
                     undo.enter_context(torch.autocast(kind, dtype, enabled))
-            # Its cache would carry nodes from one step's graph into the next.
+            # Its cache would carry nodes from one block's graph into the next.
             undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
             yield
 
     @contextmanager
-    def recording(self, arguments: Iterable[Tensor], is_first_step: bool) -> Iterator[Before]:
-        """Around a step. The dict is filled when that ends."""
+    def recording(
+        self, arguments: Iterable[Tensor], is_first_block: bool
+    ) -> Iterator[EarlierState]:
+        """Around a block. The dict is filled when that ends."""
         self._random.update(tensor.device for tensor in arguments)
         states = self._random_states()
-        before: Before = {}
-        yield before
+        for source, state in states.items():
+            # cuDNN's RNNs draw dropout from a state of their own, which cannot be read. They seed
+            # it from the generator whenever that has been set, as backward will set it here.
+            if source != CPU:
+                _set_random_state(source, state)
+        earlier: EarlierState = {}
+        yield earlier
         for source, state in states.items():
             if not torch.equal(state, _random_state(source)):
-                before[source] = state
+                earlier[source] = state
         for buffer in self._buffers:
-            earlier = buffer.copy
-            if buffer.follow(is_first_step):
-                before[buffer] = earlier
+            value = buffer.copy
+            if buffer.follow(is_first_block):
+                earlier[buffer] = value
+        if is_first_block:
+            self.variables.note_assignments()
 
     def finish(self) -> None:
         """After the last step."""
@@ -79,9 +95,9 @@ class Ambient:
                 undo.enter_context(buffer.borrowed())
             yield {buffer: buffer.copy for buffer in self._buffers if buffer.is_changing}
 
-    def rewind(self, buffers: dict[Buffer, Tensor | None], before: Before) -> None:
-        """Go back over one step."""
-        for key, value in before.items():
+    def rewind(self, buffers: dict[Buffer, Tensor | None], earlier: EarlierState) -> None:
+        """Go back over one block."""
+        for key, value in earlier.items():
             if isinstance(key, Buffer):
                 buffers[key] = value
             elif value is not None:

@@ -1,6 +1,7 @@
-"""Running one step of a scan on a graph of its own."""
+"""A scan as a row of blocks, and running one block as one graph. Both passes do that alike."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -8,29 +9,62 @@ import torch
 from tastore._model.errors import InvalidArgumentError
 from tastore.torch._internals import next_node_number
 from tastore.torch._scan.nest import Nest, needing_gradient
-from tastore.torch._scan.params import Params
+from tastore.torch._scan.params import Dependencies, Params
+from tastore.torch._scan.xs import BlockXs, Xs
+from tastore.torch._scan.ys import Y, Ys
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
 
-class Outcome(NamedTuple):
+class BlockResult(NamedTuple):
+    """What the steps of one block gave. It keeps their graph alive."""
+
     carry: Nest
-    y: Nest
-    used: list[int]  # The numbers of the params that the two depend on.
+    previous_carry: Nest  # The one that went into the last step.
+    ys: list[Y]
+    dependencies: Dependencies
 
 
-def run_step(step: Step, carry: Nest, x: Nest, params: Params) -> Outcome:
-    """Call `step` on a carry and an x whose tensors are leaves."""
-    first_node = next_node_number()
-    # Clones, so that the step may change its arguments in place.
-    result = params.call(step, carry.cloned_tree(), x.cloned_tree())
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        count = f" of {len(result)}" if isinstance(result, tuple | list) else ""
-        raise InvalidArgumentError(
-            f"The step of scan must return (carry, y), got a {type(result).__name__}{count}. "
-            "If there is no y, return (carry, None)."
-        )
-    following, y = Nest.of(result[0], "The carry"), Nest.of(result[1], "The y")
-    outputs = needing_gradient(following.leaves + y.leaves) if torch.is_grad_enabled() else []
-    used = params.used_by(outputs, needing_gradient(carry.leaves + x.leaves), first_node)
-    return Outcome(following, y, used)
+@dataclass(frozen=True)
+class Loop:
+    """The checked arguments of one call of `scan`, and the arrays for its `ys`."""
+
+    step: Step
+    xs: Xs
+    ys: Ys
+    params: Params
+    order: range  # The index in `xs` of each step.
+    block_size: int
+    progress: bool
+
+    @property
+    def block_count(self) -> int:
+        return -(-len(self.order) // self.block_size)
+
+    def indices(self, block: int) -> range:
+        return self.order[block * self.block_size : (block + 1) * self.block_size]
+
+    def run(self, indices: range, carry: Nest, xs: BlockXs) -> BlockResult:
+        """Run one block, on a carry and xs whose tensors are leaves."""
+        first_node = next_node_number()
+        inputs = needing_gradient(carry.leaves + [x for tensors in xs for x in tensors])
+        ys = []
+        for position in range(len(indices)):
+            previous, x = carry, self.xs.x_at(xs, position)
+            # Clones, so that the step may change its arguments in place.
+            result = self.params.call(self.step, carry.cloned_tree(), x.cloned_tree())
+            if not isinstance(result, tuple | list) or len(result) != 2:
+                raise _not_a_pair(result)
+            carry = Nest.of(result[0], "The carry")
+            ys.append(Y.of(result[1]))
+        results = carry.leaves + [tensor for y in ys for tensor in y.tensors]
+        outputs = needing_gradient(results) if torch.is_grad_enabled() else []
+        return BlockResult(carry, previous, ys, self.params.trace(outputs, inputs, first_node))
+
+
+def _not_a_pair(result: Any) -> InvalidArgumentError:
+    count = f" of {len(result)}" if isinstance(result, tuple | list) else ""
+    return InvalidArgumentError(
+        f"The step of scan must return (carry, y), got a {type(result).__name__}{count}. "
+        "If there is no y, return (carry, None)."
+    )

@@ -19,11 +19,14 @@ _LEAF_TYPES = {Tensor, type(None), int, float}
 
 
 class Nest(NamedTuple):
+    """A tree of tuples, lists and dicts, as a flat list of leaves and how they are arranged."""
+
     leaves: list[Any]
     structure: Structure
 
     @classmethod
     def of(cls, tree: Any, name: str) -> "Nest":
+        """Take `tree` apart, and refuse leaves that cannot be stored. Errors call it `name`."""
         nest = flattened(tree)
         for leaf in nest.leaves:
             if isinstance(leaf, Tensor) and is_spillable(leaf):

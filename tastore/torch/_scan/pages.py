@@ -4,21 +4,22 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-import tastore
-from tastore._array.looking import read_unmapped
+from tastore._array import blocks
+from tastore._array.tensor_array import TensorArray as PlainArray
 from tastore._model.dtypes import Array
 
 PAGE_BYTES = 2**20
 
 
 class Pages:
-    """It goes to a temporary array a page at a time, so that many small steps share one commit.
+    """A run of bytes in a temporary array, which can be appended to and read anywhere.
 
-    Three pages are in memory: the one that is being filled, and the two that were read last.
+    It is written a page at a time, so that many small steps share one commit. Three pages are in
+    memory: the one that is being filled, and the two that were read last.
     """
 
     def __init__(self, directory: str | None) -> None:
-        self._array = tastore.TensorArray(
+        self._array = PlainArray(
             "uint8",
             dynamic_size=True,
             clear_after_read=False,
@@ -26,7 +27,7 @@ class Pages:
             directory=directory,
         )
         self._filling = np.empty(PAGE_BYTES, np.uint8)
-        self._read_page = lru_cache(2)(partial(read_unmapped, self._array._handle))
+        self._read_page = lru_cache(2)(partial(blocks.read_element, self._array))
         self.size = 0
 
     def append(self, data: Array) -> None:

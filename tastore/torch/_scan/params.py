@@ -1,9 +1,11 @@
 """The outside tensors of a scan: which of them a step uses, and that it uses no others."""
 
 import copy
+import gc
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -16,7 +18,21 @@ from tastore.torch._scan.stand_ins import StandIns
 _Edge = tuple[Node, int]
 
 
+class Dependencies(NamedTuple):
+    """What the graph of a block ends in, besides the block's carry and xs."""
+
+    params: list[int]  # By number.
+    # Other leaves, such as those that a step makes with requires_grad_(). Autograd does not tell
+    # when a leaf was made. But if it dies with the graph, nobody can miss its gradient.
+    temporaries: list[weakref.ref[Tensor]]
+
+    def living_temporaries(self) -> list[Tensor]:
+        return [leaf for reference in self.temporaries if (leaf := reference()) is not None]
+
+
 class Params:
+    """The modules and tensors in the `params` of a scan. A tensor's number is its position."""
+
     def __init__(self, params: Any) -> None:
         items = list(_items(params))
         roots = [item for item in items if isinstance(item, torch.nn.Module)]
@@ -37,15 +53,17 @@ class Params:
         self._stand_ins: StandIns | None = None
 
     def call(self, step: Callable[..., Any], *args: Any) -> Any:
+        """Call `step`, with the stand-ins that `isolated` has made."""
         return step(*args) if self._stand_ins is None else self._stand_ins.call(step, *args)
 
-    def used_by(self, outputs: list[Tensor], inputs: list[Tensor], first_node: int) -> list[int]:
-        """Follow one step's graph back, and return the numbers of the params that it ends in.
+    def trace(self, outputs: list[Tensor], inputs: list[Tensor], first_node: int) -> Dependencies:
+        """Follow one block's graph back, and return what it ends in besides `inputs`.
 
-        Raises if it ends elsewhere than in those and `inputs`: a gradient would be lost there.
+        Raises if that is a tensor from outside which is not a param: its gradient would be lost.
         """
         own, numbers = set(map(id, inputs)), self._numbers
         used: set[int] = set()
+        temporaries = []
         seen: set[Node | None] = {None}
         edges: list[Any] = [_edge(tensor) for tensor in outputs]
         for edge in edges:  # It grows on the way.
@@ -54,30 +72,45 @@ class Params:
             elif (node := edge[0]) not in seen:
                 seen.add(node)
                 if (leaf := getattr(node, "variable", None)) is not None:
-                    if id(leaf) not in own:
-                        raise self._not_listed(f"a tensor of shape {tuple(leaf.shape)}")
+                    if id(leaf) in own:
+                        continue
+                    if isinstance(leaf, torch.nn.Parameter):
+                        raise self._not_listed(_describe(leaf))
+                    temporaries.append(weakref.ref(leaf))
                 elif edge in self._replaced:
                     raise _out_of_reach(self._replaced[edge])
                 elif _internals.node_number(node) < first_node:
                     raise self._not_listed(f"a tensor from outside (its grad_fn is {node.name()})")
                 else:
                     edges += node.next_functions
-        return sorted(used)
+        return Dependencies(sorted(used), temporaries)
+
+    def check_temporaries_gone(self, dependencies: Dependencies) -> None:
+        """Once a block's graph has been dropped, raise if a supposed temporary outlives it."""
+        for generation in range(3):  # It may lie in a cycle. A full collection is slow, so last.
+            if not dependencies.living_temporaries():
+                return
+            gc.collect(generation)
+        if living := dependencies.living_temporaries():
+            raise self._not_listed(_describe(living[0]))
 
     @contextmanager
     def isolated(self, used: list[int]) -> Iterator[Self]:
-        """Yield params for differentiating single steps, whose gradients go no further."""
+        """Yield params for differentiating single blocks, whose gradients go no further."""
         with ExitStack() as undo:
             for tensor, needed in zip(self.tensors, self._needs, strict=True):
                 if tensor.is_leaf and tensor.requires_grad != needed:  # Frozen or thawed since.
                     undo.callback(tensor.requires_grad_, tensor.requires_grad)
                     tensor.requires_grad_(needed)
-                # A hook is for the whole gradient, and would also be applied to each step's.
+                # A hook is for the whole gradient, and would also be applied to each block's.
                 undo.enter_context(_internals.hooks_suspended(tensor))
             yield self._for_replay(used)
 
     def _for_replay(self, used: list[int]) -> Self:
-        """Where one param is computed from another, every step would run all that lies between."""
+        """Give each param that is computed from another a leaf to stand in for it.
+
+        Otherwise every block would run backward through all that lies between the two.
+        """
         replay = copy.copy(self)
         replay._is_replay, replay._replaced = True, {}
         replay.tensors, replay._numbers = list(self.tensors), dict(self._numbers)
@@ -100,8 +133,9 @@ class Params:
             )
         return InvalidArgumentError(
             f"The step of scan uses {what} that needs a gradient, but is not in params. Add it, or "
-            "its module, to params, or detach it. A TensorArray that needs a gradient goes in xs, "
-            "and requires_grad_() is for init and not for a tensor in the step."
+            "its module, to params, or detach it. A TensorArray that needs a gradient goes in xs. "
+            "If the step itself called requires_grad_() on it, keep nothing of that step but "
+            "detached tensors."
         )
 
 
@@ -134,6 +168,10 @@ def _leads_to(start: Node, targets: set[Node]) -> bool:
                 seen.add(earlier)
                 nodes.append(earlier)
     return False
+
+
+def _describe(leaf: Tensor) -> str:
+    return f"a tensor of shape {tuple(leaf.shape)}"
 
 
 def _out_of_reach(tensor: Tensor) -> UnimplementedError:

@@ -10,7 +10,10 @@ from tastore.torch._internals import tree_flatten, tree_unflatten
 
 
 class StandIns(TorchFunctionMode):
-    """It sees the arguments of PyTorch's Python ops, and not those of a custom Function."""
+    """A mode in which PyTorch's ops get other tensors in the place of some.
+
+    It sees the arguments of Python ops, and not those of a custom Function.
+    """
 
     def __init__(self, by_id: dict[int, Tensor]) -> None:
         super().__init__()

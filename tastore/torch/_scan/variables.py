@@ -3,7 +3,7 @@
 import dis
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, NoneType
 from typing import Any, NamedTuple
@@ -18,10 +18,11 @@ Values = dict[str, Any]
 # Other attributes may hold an earlier scan's result, and keeping that would chain up all graphs.
 _KEPT_ATTRIBUTES = (int, float, complex, str, tuple, Tensor, torch.Generator, NoneType)
 _NOT_KEPT = object()
+_UNSET = object()  # In the place of a value, for a variable that has none.
 
 
 class _Scope(NamedTuple):
-    """Variables that are set back together, as a cache and its key have to be."""
+    """A group of variables that are set back together, as a cache and its key have to be."""
 
     home: Values | CellType
     names: frozenset[str] | None = None  # None is for all the attributes of a module.
@@ -34,23 +35,25 @@ class _Scope(NamedTuple):
             return {"": home.cell_contents}
         return {}
 
-    def write(self, values: Values) -> None:
-        home, gone = self.home, self.read().keys() - values.keys()
+    def write(self, name: str, value: Any) -> None:
+        home = self.home
         if isinstance(home, dict):
-            home.update({name: value for name, value in values.items() if value is not _NOT_KEPT})
-            for name in gone:
-                del home[name]
-        elif values:
-            home.cell_contents = values[""]
-        elif gone:
+            if value is _UNSET:
+                home.pop(name, None)
+            else:
+                home[name] = value
+        elif value is _UNSET:
             del home.cell_contents
+        else:
+            home.cell_contents = value
 
 
 class Variables:
-    """Those of the step and of the functions beside it that it names, and modules' attributes.
+    """The Python variables that a step reads, and their values before and after the scan.
 
-    Without this, ``for cell in layers: scan(lambda h, x: cell(x, h), ...)`` would run the last
-    layer in every backward pass.
+    They are those of the step and of the functions beside it that it names, and the attributes of
+    modules. Without this, ``for cell in layers: scan(lambda h, x: cell(x, h), ...)`` would run the
+    last layer in every backward pass.
     """
 
     def __init__(self, step: Any, modules: list[torch.nn.Module], params: list[Tensor]) -> None:
@@ -61,9 +64,18 @@ class Variables:
         for start in (step, *modules):
             self._visit(start, None)
         self._at_start = self._at_end = self._remembered()
+        self._originals = [scope.read() for scope in self._scopes]  # Kept only until `finish`.
+        self._assigned_by_steps: list[set[str]] = [set() for _ in self._scopes]
+
+    def note_assignments(self) -> None:
+        """Take the variables that have changed since the scan began for the steps' own."""
+        for number, scope in enumerate(self._scopes):
+            self._assigned_by_steps[number] |= _differing(self._originals[number], scope.read())
 
     def finish(self) -> None:
-        self._at_end = self._remembered()
+        """After the last step."""
+        self.note_assignments()
+        self._at_end, self._originals = self._remembered(), []
 
     def changed(self) -> list[int]:
         """Return the numbers of the scopes that the steps have assigned to, or anyone since."""
@@ -71,23 +83,37 @@ class Variables:
         return [
             number
             for number, (start, end, now) in enumerate(moments)
-            if not (_are_same(start, end) and _are_same(end, now))
+            if _differing(start, end) or _differing(end, now)
         ]
 
     @contextmanager
-    def set_back(self, changed: list[int], is_first_step: bool) -> Iterator[None]:
-        """Around a step that runs again. The first may be the one that fills a cache."""
-        then = self._at_start if is_first_step else self._at_end
-        now = {number: self._scopes[number].read() for number in changed}
-        try:
+    def set_back(self, changed: list[int], is_first_block: bool) -> Iterator[None]:
+        """Around a block that runs again. The first may be the one that fills a cache."""
+        then = self._at_start if is_first_block else self._at_end
+        with ExitStack() as undo:
             for number in changed:
-                self._scopes[number].write(then[number])
+                scope = self._scopes[number]
+                present = scope.read()
+                lent = {
+                    name: value
+                    for name in _differing(present, then[number])
+                    if (value := then[number].get(name, _UNSET)) is not _NOT_KEPT
+                }
+                undo.callback(self._restore, number, present, lent)
+                for name, value in lent.items():
+                    scope.write(name, value)
             yield
-        finally:
-            for number, values in now.items():
-                self._scopes[number].write(values)
+
+    def _restore(self, number: int, present: Values, lent: Values) -> None:
+        """Undo what `set_back` and the steps assigned. Any other change is another thread's."""
+        scope, own = self._scopes[number], self._assigned_by_steps[number]
+        now = scope.read()
+        for name in _differing(now, present):
+            if name in own or (name in lent and now.get(name, _UNSET) is lent[name]):
+                scope.write(name, present.get(name, _UNSET))
 
     def _remembered(self) -> list[Values]:
+        """Return the values now, in a form that keeps no graph alive."""
         return [
             {
                 name: self._without_graph(value)
@@ -142,8 +168,9 @@ class Variables:
         return defaults + [value for scope in scopes for value in scope.read().values()]
 
 
-def _are_same(one: Values, other: Values) -> bool:
-    return one.keys() == other.keys() and all(one[name] is other[name] for name in one)
+def _differing(one: Values, other: Values) -> set[str]:
+    names = one.keys() | other.keys()
+    return {name for name in names if one.get(name, _UNSET) is not other.get(name, _UNSET)}
 
 
 @lru_cache(256)

@@ -1,68 +1,124 @@
-"""The `xs` of a scan: each gives one tensor a step, and takes its gradient back."""
+"""The `xs` of a scan: each of its inputs gives one tensor a step, and takes its gradient back."""
 
+import mmap
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-import tastore
+from tastore._array import blocks
+from tastore._array.tensor_array import TensorArray as PlainArray
+from tastore._model.dtypes import Array
 from tastore._model.errors import DTypeError, InvalidArgumentError, ShapeError
 from tastore._rules.arguments import as_size
-from tastore.torch._array import TensorArray
+from tastore.torch._array import TensorArray, Wrapped
 from tastore.torch._layout import is_spillable
 from tastore.torch._scan.nest import Nest, flattened
-from tastore.torch._tensors import refuse_tangent, stream_one
-from tastore.torch._wrap import wrap
+from tastore.torch._tensors import read_tensor, refuse_tangent, to_tensor, torch_dtype
+
+BlockXs = list[list[Tensor]]  # For each input, its tensor for each step of a block.
+
+_MAX_MAPPED_BYTES = 16 * 2**20
 
 
-class TensorFeed:
-    may_vanish = False
+class Input:
+    """One sequence in `xs`."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.sources: list[Tensor] = []  # What autograd passes its gradients on to.
+        self.may_vanish = False  # Whether its values may be gone by the time of backward.
+
+    def read(self, indices: range) -> list[Tensor]:
+        """Return the tensors of these steps, as leaves."""
+        raise NotImplementedError
+
+    def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
+        """Take the gradients of some steps, by index. `totals` are those of `sources`."""
+        raise NotImplementedError
+
+
+class TensorInput(Input):
+    """The rows of a tensor."""
 
     def __init__(self, tensor: Tensor) -> None:
-        if not tensor.ndim:
-            raise ShapeError("Cannot scan over a scalar: a tensor in xs needs a first axis.")
+        super().__init__(_first_axis(tensor))
         refuse_tangent(tensor, "scan")
-        self.tensor, self.length = tensor.detach(), len(tensor)
-        self.sources = [tensor] if tensor.requires_grad and torch.is_grad_enabled() else []
+        self.tensor = tensor.detach()
+        if tensor.requires_grad and torch.is_grad_enabled():
+            self.sources = [tensor]
 
-    def at(self, step: int) -> Tensor:
-        return self.tensor[step].detach().requires_grad_(bool(self.sources))
+    def read(self, indices: range) -> list[Tensor]:
+        rows = [self.tensor[index] for index in indices]
+        return [row.detach().requires_grad_() for row in rows] if self.sources else rows
 
-    def give(self, step: int, gradient: Tensor, totals: list[Tensor | None]) -> None:
-        """Put one step's gradient among `totals`, the gradients of `sources`."""
+    def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
         whole = totals[0] = torch.zeros_like(self.tensor) if totals[0] is None else totals[0]
-        whole[step] = gradient.to_dense()
+        for index, gradient in found.items():
+            whole[index] = gradient
 
 
-class ArrayFeed:
-    """It does not hold the array of tensors: what is written to that later may lead back here."""
+class NumpyInput(Input):
+    """The rows of a NumPy array or a memmap. They have no gradients."""
+
+    def __init__(self, array: Array) -> None:
+        super().__init__(_first_axis(array))
+        if np.ma.is_masked(array):
+            raise DTypeError("An array in the xs of scan has masked entries. Fill them first.")
+        self._array = array
+        self._dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+        torch_dtype(self._dtype, "this NumPy array in the xs of scan")
+        self._mapped_bytes = 0
+
+    def read(self, indices: range) -> list[Tensor]:
+        # A copy, since a tensor cannot be read-only, byte-swapped or of negative strides.
+        rows = np.array(
+            self._array[min(indices) : max(indices) + 1][:: indices.step], self._dtype, order="C"
+        )
+        self._mapped_bytes += rows.nbytes
+        if self._mapped_bytes >= _MAX_MAPPED_BYTES:
+            self._mapped_bytes = 0
+            _drop_pages(self._array)
+        return list(to_tensor(rows).unbind())
+
+
+class ArrayInput(Input):
+    """The elements of a TensorArray.
+
+    It holds the plain array, and not the array of tensors: what is written to that later may lead
+    back to this scan, which would be a cycle.
+    """
 
     def __init__(self, array: TensorArray, directory: str | None) -> None:
+        super().__init__(len(array))
         tracker = array._tracker
-        self._array, self._devices, self.length = tracker.array, tracker.devices, len(array)
-        # Any read could clear an element before backward needs it again.
-        self.may_vanish = tracker.array._handle.clears
-        array._is_lent |= torch.is_grad_enabled() and not self.may_vanish
-        self.sources: list[Tensor] = []
+        self._array, self._devices = tracker.array, tracker.devices
+        self.may_vanish = blocks.reads_clear(tracker.array)
+        array._is_needed_by_scan |= torch.is_grad_enabled() and not self.may_vanish
         if tracker.is_active():
-            self.sources, self._sums = tracker.outlet(directory)
+            self.sources, self._sums = tracker.for_scan(directory)
             self._tracked = tracker.tracked(np.arange(self.length))
 
-    def at(self, step: int) -> Tensor:
-        tensor = stream_one(self._array, step).to(self._devices.of(np.array([step])))
-        return tensor.requires_grad_(bool(self.sources) and bool(self._tracked[step]))
+    def read(self, indices: range) -> list[Tensor]:
+        return [self._element(index) for index in indices]
 
-    def give(self, step: int, gradient: Tensor, totals: list[Tensor | None]) -> None:
-        self._sums.add(np.array([step]), [gradient.to_dense()])
+    def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
+        self._sums.add(np.array(list(found)), list(found.values()))
+
+    def _element(self, index: int) -> Tensor:
+        tensor = read_tensor(self._array, index).to(self._devices.of(np.array([index])))
+        return tensor.requires_grad_() if self.sources and self._tracked[index] else tensor
 
 
-class Feeds:
+class Xs:
+    """All the inputs of a scan, and how they are arranged."""
+
     def __init__(self, xs: Any, length: Any, directory: str | None) -> None:
         leaves, self._structure = flattened(xs, lists_are_leaves=True)
         self._present = [leaf is not None for leaf in leaves]
-        self.all = [_feed(leaf, directory) for leaf in leaves if leaf is not None]
-        lengths = [feed.length for feed in self.all]
+        self.inputs = [_as_input(leaf, directory) for leaf in leaves if leaf is not None]
+        lengths = [one.length for one in self.inputs]
         given = [] if length is None else [as_size(length, "a scan")]
         if not lengths + given:
             raise InvalidArgumentError("scan needs xs or a length, but got neither.")
@@ -71,20 +127,57 @@ class Feeds:
             raise ShapeError(f"The lengths of a scan must agree, but xs has {lengths}{also}.")
         self.length = (lengths + given)[0]
 
-    def nest(self, tensors: list[Tensor]) -> Nest:
-        """Arrange one tensor from each feed as `xs` is arranged."""
-        rest = iter(tensors)
-        return Nest([next(rest) if x else None for x in self._present], self._structure)
+    def sources(self) -> list[Tensor]:
+        return [source for one in self.inputs for source in one.sources]
+
+    def read(self, indices: range) -> BlockXs:
+        return [one.read(indices) for one in self.inputs]
+
+    def vanishing(self, block: BlockXs) -> list[Tensor]:
+        """Return the tensors of `block` that backward may not be able to read again."""
+        pairs = zip(self.inputs, block, strict=True)
+        return [tensor for one, tensors in pairs if one.may_vanish for tensor in tensors]
+
+    def read_again(self, indices: range, kept: list[Tensor]) -> BlockXs:
+        """Like `read`, given a copy of what `vanishing` returned."""
+        rest = iter(kept)
+        return [
+            [next(rest) for _ in indices] if one.may_vanish else one.read(indices)
+            for one in self.inputs
+        ]
+
+    def x_at(self, block: BlockXs, position: int) -> Nest:
+        """Return the `x` of one step of a block."""
+        rest = iter(block)
+        return Nest([next(rest)[position] if x else None for x in self._present], self._structure)
 
 
-def _feed(leaf: Any, directory: str | None) -> TensorFeed | ArrayFeed:
-    if isinstance(leaf, tastore.TensorArray):
-        leaf = wrap(leaf)
+def _as_input(leaf: Any, directory: str | None) -> Input:
+    if isinstance(leaf, PlainArray):
+        leaf = Wrapped(leaf, None)
     if isinstance(leaf, TensorArray):
-        return ArrayFeed(leaf, directory)
+        return ArrayInput(leaf, directory)
     if isinstance(leaf, Tensor) and is_spillable(leaf):
-        return TensorFeed(leaf)
+        return TensorInput(leaf)
+    if isinstance(leaf, np.ndarray):
+        return NumpyInput(leaf)
     raise DTypeError(
-        f"The xs of scan must be a dense tensor, a TensorArray or a tuple of them, got "
-        f"{type(leaf).__name__}. Turn a list or a NumPy array into one of those first."
+        "The xs of scan must be a dense tensor, a NumPy array, a TensorArray or a tuple of them, "
+        f"got {type(leaf).__name__}. Stack a list of steps, and put several inputs into a tuple."
     )
+
+
+def _first_axis(values: Tensor | Array) -> int:
+    if not values.ndim:
+        raise ShapeError("Cannot scan over a scalar: a tensor or array in xs needs a first axis.")
+    return len(values)
+
+
+def _drop_pages(array: Any) -> None:
+    """Stop counting what was read of a memmap as resident memory."""
+    is_shared = False  # A copy-on-write memmap keeps its changes in those pages alone.
+    while isinstance(array, np.ndarray):
+        is_shared |= isinstance(array, np.memmap) and array.mode != "c"
+        array = array.base
+    if is_shared and isinstance(array, mmap.mmap):
+        array.madvise(mmap.MADV_DONTNEED)

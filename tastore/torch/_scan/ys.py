@@ -1,59 +1,90 @@
 """The `ys` of a scan: a temporary array for each tensor in `y`."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-import tastore
+from tastore._array.tensor_array import TensorArray as PlainArray
 from tastore._model.errors import DTypeError, ShapeError
 from tastore._model.limits import MAX_UNDECLARED_RAGGED_RANK
 from tastore.torch._array import TensorArray
 from tastore.torch._scan.nest import Nest, Structure, arranged
-from tastore.torch._sums import Sums
-from tastore.torch._tensors import CPU, stream_one
+from tastore.torch._sums import GradientSums
+from tastore.torch._tensors import CPU, read_tensor
 from tastore.torch._tracker import Devices, Tracker
 
 
-class Column:
-    """It is stacked until two shapes differ."""
+class Y(NamedTuple):
+    """The `y` of one step, as tensors and where they belong."""
+
+    tensors: list[Tensor]
+    structure: Structure
+    present: list[bool]  # For each leaf, whether it is a tensor and not None.
+
+    @classmethod
+    def of(cls, tree: Any) -> "Y":
+        leaves, structure = Nest.of(tree, "The y")
+        tensors = [_own_tensor(leaf) for leaf in leaves if leaf is not None]
+        return cls(tensors, structure, [leaf is not None for leaf in leaves])
+
+
+class Output:
+    """The values that one tensor in `y` took, step by step, in an array on disk.
+
+    It is stacked until two shapes differ.
+    """
 
     def __init__(self, first: Tensor, length: int, directory: str | None) -> None:
         self._dtype, self._length, self._directory = first.dtype, length, directory
         self._shape: torch.Size | None = first.shape
         self._devices = Devices()
-        self.array = self._new_array(first.shape)
-        self.tracked = np.zeros(length, bool)
-        self.sums = Sums(self.array, directory)
+        self._array = self._new_array(first.shape)
+        self._written = np.zeros(length, bool)
+        self.needs_gradient = np.zeros(length, bool)
+        self.sums = GradientSums(self._array, directory)
 
-    def write(self, step: int, value: Tensor) -> None:
-        if value.dtype != self._dtype:
-            raise DTypeError(
-                f"Step {step} of scan gave a y of {value.dtype}, but the first gave "
-                f"{self._dtype}. Cast it, so that all steps agree."
-            )
-        if self._shape is not None and value.shape != self._shape:
-            is_deep = value.ndim > MAX_UNDECLARED_RAGGED_RANK
-            ragged = self._new_array([None] * value.ndim if is_deep else None)
-            for index in range(step):
-                ragged.write(index, stream_one(self.array, index))
-            self.array, self._shape = ragged, None
-        self.array.write(step, value)
-        self._devices.record(np.array([step]), value.device)
-        self.tracked[step] = value.requires_grad
+    def write(self, indices: range, values: Sequence[Tensor]) -> None:
+        for index, value in zip(indices, values, strict=True):
+            if value.dtype != self._dtype:
+                raise DTypeError(
+                    f"Step {index} of scan gave a y of {value.dtype}, but the first gave "
+                    f"{self._dtype}. Cast it, so that all steps agree."
+                )
+            if self._shape is not None and value.shape != self._shape:
+                self._become_ragged(value.ndim)
+            self._devices.record(np.array([index]), value.device)
+            self.needs_gradient[index] = value.requires_grad
+        if len(indices) == 1:
+            self._array.write(indices[0], values[0])
+        elif self._shape is None:
+            self._array.scatter(indices, values)
+        else:
+            self._array.scatter(indices, torch.stack([value.detach().cpu() for value in values]))
+        self._written[min(indices) : max(indices) + 1] = True
+
+    def read(self, index: int) -> Tensor:
+        return read_tensor(self._array, index).requires_grad_(bool(self.needs_gradient[index]))
 
     def result(self, token: Tensor | None) -> TensorArray:
-        tracker = Tracker(self.array, self._directory)
+        tracker = Tracker(self._array, self._directory)
         tracker.devices, tracker.sums = self._devices, self.sums
         result = TensorArray._of(tracker)
-        if token is not None and self.tracked.any():
-            tracker.link(np.flatnonzero(self.tracked), token)
-        result._is_lent = token is not None
+        if token is not None and self.needs_gradient.any():
+            tracker.link(np.flatnonzero(self.needs_gradient), token)
+        result._is_needed_by_scan = token is not None
         return result
 
-    def _new_array(self, element_shape: Any) -> tastore.TensorArray:
-        return tastore.TensorArray(
+    def _become_ragged(self, rank: int) -> None:
+        ragged = self._new_array([None] * rank if rank > MAX_UNDECLARED_RAGGED_RANK else None)
+        for index in np.flatnonzero(self._written).tolist():
+            ragged.write(index, read_tensor(self._array, index))
+        self._array, self._shape = ragged, None
+
+    def _new_array(self, element_shape: Any) -> PlainArray:
+        return PlainArray(
             self._dtype,
             self._length,
             clear_after_read=False,
@@ -64,24 +95,26 @@ class Column:
         )
 
 
-class Columns:
+class Ys:
+    """All the outputs of a scan, and how they are arranged. The first step decides that."""
+
     def __init__(self, length: int, directory: str | None) -> None:
         self._length, self._directory = length, directory
         self._form: tuple[Structure, list[bool]] | None = None
-        self.all: list[Column] = []
+        self.outputs: list[Output] = []
 
-    def write(self, step: int, y: Nest) -> None:
-        form, tensors = (y.structure, [leaf is not None for leaf in y.leaves]), tensors_of(y)
+    def write(self, indices: range, ys: list[Y]) -> None:
         if self._form is None:
-            self._form = form
-            self.all = [Column(tensor, self._length, self._directory) for tensor in tensors]
-        if form != self._form:
-            raise ShapeError(
-                f"Step {step} of scan gave y as {_describe(*form)}, but the first gave "
-                f"{_describe(*self._form)}. Every step must give the same form."
-            )
-        for column, tensor in zip(self.all, tensors, strict=True):
-            column.write(step, tensor)
+            self._form = ys[0].structure, ys[0].present
+            self.outputs = [Output(first, self._length, self._directory) for first in ys[0].tensors]
+        for index, y in zip(indices, ys, strict=True):
+            if (form := (y.structure, y.present)) != self._form:
+                raise ShapeError(
+                    f"Step {index} of scan gave y as {_describe(*form)}, but the first gave "
+                    f"{_describe(*self._form)}. Every step must give the same form."
+                )
+        for number, output in enumerate(self.outputs):
+            output.write(indices, [y.tensors[number] for y in ys])
 
     def results(self, tokens: list[Tensor] | None) -> Any:
         """Return the arrays, arranged as `y` is. Without `tokens` they have no gradients."""
@@ -90,16 +123,16 @@ class Columns:
             return TensorArray(dtype, 0, clear_after_read=False, directory=self._directory)
         structure, present = self._form
         arrays = (
-            column.result(tokens[at] if tokens else None) for at, column in enumerate(self.all)
+            output.result(tokens[at] if tokens else None) for at, output in enumerate(self.outputs)
         )
         return arranged([next(arrays) if x else None for x in present], structure)
 
 
-def tensors_of(y: Nest) -> list[Tensor]:
-    present = (leaf for leaf in y.leaves if leaf is not None)
-    return [
-        leaf if isinstance(leaf, Tensor) else torch.tensor(leaf, device=CPU) for leaf in present
-    ]
+def _own_tensor(leaf: Any) -> Tensor:
+    if not isinstance(leaf, Tensor):
+        return torch.tensor(leaf, device=CPU)
+    # It may be a buffer, which the next step changes before the block is written.
+    return leaf if leaf.grad_fn else leaf.clone()
 
 
 def _describe(structure: Structure, present: list[bool]) -> str:

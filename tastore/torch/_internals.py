@@ -1,7 +1,7 @@
 """Every private PyTorch API that this package uses. Each has a test of its own."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -13,7 +13,10 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 __all__ = ["TreeSpec", "tree_flatten", "tree_unflatten"]
 
+Edge = tuple[Node, int]  # A node, and which of its op's results is meant.
+
 _C: Any = torch._C
+_LEAF_NUMBER = 2**64 - 1  # Every leaf's node has it.
 
 
 def current_pass() -> int:
@@ -35,8 +38,24 @@ def next_node_number() -> int:
     return int(_C._autograd._get_sequence_nr())
 
 
-def node_number(node: Node) -> int:
-    return node._sequence_nr()
+def graph_ends(starts: list[Edge], first_node: int, stops: Container[Node]) -> set[Edge]:
+    """Walk back from `starts`, and return the edges into leaves, `stops` and older nodes.
+
+    Those are older that were made before `next_node_number` gave `first_node`.
+    """
+    ends: set[Edge] = set()
+    seen: set[Node | None] = {None}
+    pending: list[Any] = [starts]
+    while pending:  # It visits every op of a scan, so it does as little as it can.
+        for node, output in pending.pop():
+            if node in seen:
+                continue
+            if first_node <= node._sequence_nr() < _LEAF_NUMBER and node not in stops:
+                seen.add(node)
+                pending.append(node.next_functions)
+            else:
+                ends.add((node, output))
+    return ends
 
 
 def version(tensor: Tensor) -> int:

@@ -34,7 +34,7 @@ def offload(directory: PathLike | None = None, *, min_bytes: int = 0) -> Iterato
         been changed in place.
     """
     packer = _Packer(directory, min_bytes)
-    with torch.autograd.graph.saved_tensors_hooks(packer.pack, _Saved.load):
+    with torch.autograd.graph.saved_tensors_hooks(packer.pack, packer.unpack):
         yield
     packer.spill_waiting()
 
@@ -46,7 +46,6 @@ class _Saved:
         self.held: Tensor | Spilled = tensor.detach()
         self.version = _internals.version(tensor)
 
-    @uncompiled
     def load(self) -> Tensor:
         held = self.held
         if isinstance(held, Spilled):
@@ -62,7 +61,7 @@ class _Saved:
 
 
 class _Packer:
-    """The hook that takes each saved tensor from autograd, and sends it to disk.
+    """The pair of hooks that send autograd's saved tensors to disk, and fetch them back.
 
     It holds everything weakly, because autograd keeps the hooks as long as it likes.
     """
@@ -95,6 +94,11 @@ class _Packer:
                 # It may be a buffer that the op has yet to fill, like the noise of RReLU.
                 self._waiting.add(saved)
         return saved
+
+    @uncompiled
+    def unpack(self, saved: _Saved) -> Tensor:
+        self._heap.trim_if_grown()
+        return saved.load()
 
     @uncompiled
     def spill_waiting(self) -> None:

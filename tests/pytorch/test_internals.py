@@ -8,6 +8,7 @@ import pytest
 pytest.importorskip("torch")
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 
 from tastore.torch import _internals
 from tests.pytorch.support import leaf
@@ -68,11 +69,13 @@ def test_a_pass_tells_whether_it_retains_the_graph(retain):
     assert seen == [retain]
 
 
-def test_node_numbers_tell_older_nodes_from_newer_ones():
-    older = leaf() * 2
+def test_a_graph_ends_in_its_leaves_older_nodes_and_stops():
+    w, older = leaf(), leaf(2).unbind()[1]
     mark = _internals.next_node_number()
-    newer = older * 2
-    assert _internals.node_number(older.grad_fn) < mark <= _internals.node_number(newer.grad_fn)
+    stop = leaf() * 2
+    result = (older * w).sin() + w + stop
+    ends = _internals.graph_ends([(result.grad_fn, 0)], mark, {stop.grad_fn})
+    assert ends == {(older.grad_fn, 1), (stop.grad_fn, 0), (get_gradient_edge(w).node, 0)}
 
 
 def test_a_change_through_a_view_counts_for_its_base():

@@ -8,7 +8,14 @@ import torch
 from torch import nn
 
 from tastore.torch import _spill, offload
-from tests.pytorch.support import assert_close, folders, gradients, leaf, on_each_device
+from tests.pytorch.support import (
+    added_peak_mib,
+    assert_close,
+    folders,
+    gradients,
+    leaf,
+    on_each_device,
+)
 from tests.support import disk_bytes
 
 
@@ -98,6 +105,43 @@ def test_parameters_and_their_views_stay_in_memory(tmp_path):
         assert folders(tmp_path) == 0
         loss = loss.exp()
         assert folders(tmp_path) == 1
+
+
+def test_tensors_under_min_bytes_stay_in_memory(tmp_path):
+    small, large = leaf(9), leaf(10)
+    with offload(tmp_path, min_bytes=80):
+        loss = small.exp().sum()
+        assert folders(tmp_path) == 0
+        loss = loss + large.exp().sum()
+        assert folders(tmp_path) == 1
+    assert_close(gradients(loss, [small, large]), (small.exp(), large.exp()))
+
+
+@pytest.mark.parametrize("min_bytes", [-1, 1.5, "1 MiB"])
+def test_min_bytes_must_be_a_count(min_bytes):
+    with pytest.raises(ValueError, match="min_bytes must be"), offload(min_bytes=min_bytes):
+        pass
+
+
+def test_memory_does_not_grow_by_the_tensors_of_a_long_loop():
+    added = added_peak_mib(
+        """
+        from torch.nn.functional import pad
+
+        def run(steps):
+            speed = torch.full((160, 160), 0.1, requires_grad=True)
+            u, previous = torch.randn(2, 2, 160, 160)  # 200 KiB each.
+            with offload():
+                for _ in range(steps):
+                    p = pad(u, (1, 1, 1, 1))
+                    around = p[:, 2:, 1:-1] + p[:, :-2, 1:-1] + p[:, 1:-1, 2:] + p[:, 1:-1, :-2]
+                    u, previous = 2 * u - previous + speed * (around - 4 * u), u
+            u.sum().backward()
+    """,
+        3,
+        600,
+    )
+    assert added < 90  # The saved tensors are 117 MiB, and an untrimmed heap takes 500.
 
 
 def test_a_parameter_changed_before_backward_raises():

@@ -1,6 +1,7 @@
 """`scan` gives the values and gradients of the plain loop."""
 
 import copy
+import random
 from collections import namedtuple
 
 import pytest
@@ -22,14 +23,17 @@ def assert_like_the_loop(step, init, xs, params, inputs, loss=None, **tolerances
     """Compare the loss, its gradients, and the random numbers that come after it."""
     loss = loss or (lambda carry, ys: carry.sum() + ys.square().sum())
     outcomes = []
-    for scanned in (True, False):
+    for block in (1, 2, None):
         torch.manual_seed(1)
-        carry, ys = scan(step, init, xs, params=params) if scanned else loop(step, init, xs)
-        value = loss(carry, ys.stack() if scanned else torch.stack(ys))
+        if block is None:
+            carry, ys = loop(step, init, xs)
+        else:
+            carry, ys = scan(step, init, xs, params=params, block=block)
+        value = loss(carry, torch.stack(ys) if block is None else ys.stack())
         between = torch.rand(1, device=value.device)
         found = gradients(value, inputs, retain_graph=True)
         outcomes.append((value, found, between, torch.rand(1, device=value.device)))
-    assert_close(*outcomes, **tolerances)
+    assert_close(outcomes[:2], outcomes[2:] * 2, **tolerances)
 
 
 @on_each_device
@@ -328,3 +332,43 @@ def test_no_steps_give_init_and_no_ys():
     carry, ys = scan(lambda h, x: (h + x, h), init, leaf(0, 2))
     assert carry is init
     assert len(ys) == 0
+
+
+@on_each_device
+@pytest.mark.parametrize("block", [1, 2])
+def test_dropout_between_the_layers_of_an_lstm(device, block):
+    """On CUDA it comes from cuDNN's own state, which is seeded anew when the generator is set."""
+    lstm, xs = nn.LSTM(3, 4, 2, dropout=0.5).to(device), torch.randn(5, 1, 2, 3, device=device)
+    init = tuple(torch.zeros(2, 2, 2, 4, device=device))
+
+    def step(state, x):
+        return lstm(x, state)[1], None
+
+    torch.manual_seed(1)
+    actual, _ = scan(step, init, xs, params=lstm, block=block)
+    torch.manual_seed(1)
+    expected, generators = init, torch if device == "cpu" else torch.cuda
+    for stretch in xs.split(block):
+        generators.set_rng_state(generators.get_rng_state())
+        expected, _ = loop(step, expected, stretch)
+    weights = list(lstm.parameters())
+    assert_close(*(gradients(state[0].sum(), weights) for state in (actual, expected)))
+
+
+def test_a_hidden_random_state_that_follows_a_generator_is_replayed():
+    class LikeCudnn(torch.Generator):
+        hidden = None
+
+        def set_state(self, state):
+            self.hidden = None
+            return super().set_state(state)
+
+        def draw(self):
+            if self.hidden is None:
+                self.hidden = random.Random(int(torch.randint(2**31, (), generator=self)))
+            return self.hidden.random()
+
+    w, generator = leaf(), LikeCudnn()
+    generator.draw()
+    total, _ = scan(lambda h, _: (h + w * generator.draw(), None), 0, length=5, params=w, block=2)
+    assert_close(gradients(total, w), (total / w,))

@@ -1,6 +1,7 @@
 """`scan` raises where a gradient would be wrong, and bounds its memory and its files."""
 
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,11 +12,11 @@ import torch
 from torch import nn
 
 import tastore
-from tastore.torch import TensorArray, scan
-from tests.pytorch.support import folders, gradients, leaf
-from tests.support import run_python
+from tastore.torch import TensorArray, scan, wrap
+from tests.pytorch.support import added_peak_mib, folders, gradients, leaf
 
 Refused = tastore.InvalidArgumentError
+on_blocks = pytest.mark.parametrize("block", [1, 2, 32])
 
 
 def test_a_module_missing_from_params_raises():
@@ -24,10 +25,13 @@ def test_a_module_missing_from_params_raises():
         scan(lambda h, _: (missing(listed(h)), None), torch.ones(2), length=2, params=listed)
 
 
-def test_an_outside_tensor_raises_even_if_only_a_late_step_uses_it_and_nothing_is_listed():
+@on_blocks
+def test_an_outside_tensor_raises_even_if_only_a_late_step_uses_it_and_nothing_is_listed(block):
     w = leaf(3)
     with pytest.raises(Refused, match=r"shape \(3,\).*not in params"):
-        scan(lambda count, _: (count + 1, w if count == 4 else w.detach()), 0, length=6)
+        scan(
+            lambda count, _: (count + 1, w if count == 4 else w.detach()), 0, length=6, block=block
+        )
 
 
 def test_an_outside_tensor_computed_from_a_param_raises():
@@ -44,9 +48,10 @@ def test_reading_a_differentiable_array_in_a_step_raises():
         scan(lambda h, _: (h * ta[0], None), 1, length=2, params=w)
 
 
-def test_a_tensor_that_escapes_from_a_step_cannot_be_differentiated():
+@on_blocks
+def test_a_tensor_that_escapes_from_a_step_cannot_be_differentiated(block):
     w, escaped = leaf(), []
-    scan(lambda h, _: (h * w, escaped.append(h * w)), w, length=3, params=w)
+    scan(lambda h, _: (h * w, escaped.append(h * w)), w, length=3, params=w, block=block)
     with pytest.raises(Refused, match="side effect"):
         escaped[-1].backward()
 
@@ -63,24 +68,96 @@ def test_an_inplace_change_before_backward_raises(changed):
 
 
 @pytest.mark.parametrize("where", ["carry", "y"])
-@pytest.mark.parametrize("cause", ["python", "mask", "stored xs"])
-def test_a_step_that_does_not_repeat_itself_raises(cause, where, path):
+@pytest.mark.parametrize("cause", ["python", "mask", "stored xs", "numpy xs"])
+@on_blocks
+def test_a_step_that_does_not_repeat_itself_raises(cause, where, path, block):
     w, mask, rng = leaf(), torch.ones(()), random.Random(0)
     xs = tastore.create(path, "float64", element_shape=[])
     xs.extend([1, 2, 3])
+    if cause == "numpy xs":
+        xs = xs.stack()
 
     def step(h, x):
         value = w * x * mask * (rng.random() if cause == "python" else 1)
         return (h + value, None) if where == "carry" else (h, value)
 
-    h, ys = scan(step, 0, xs, params=w)
+    h, ys = scan(step, 0, xs, params=w, block=block)
     if cause == "mask":
         mask *= 1.001
     if cause == "stored xs":
         xs.replace(1, 5)
+    if cause == "numpy xs":
+        xs[1] = 5
     with pytest.raises(Refused, match="another result"):
         (h if where == "carry" else ys.stack().sum()).backward()
     assert w.grad is None
+
+
+@on_blocks
+@pytest.mark.parametrize("where", ["carry", "y"])
+def test_a_large_running_total_hides_no_change(where, block):
+    w, terms = torch.tensor(1.0, requires_grad=True), [1e5] + [1.0] * 20
+
+    def step(carry, _):
+        count, total = carry
+        term = terms[count] * w
+        return (
+            ((count + 1, total + term), None)
+            if where == "carry"
+            else ((count + 1, total), term + 1e5 * bool(count))
+        )
+
+    (_, total), ys = scan(step, (0, torch.zeros(())), length=21, params=w, block=block)
+    terms[10] = 2.0
+    with pytest.raises(Refused, match="another result"):
+        (total if where == "carry" else ys.stack().sum()).backward()
+
+
+@on_blocks
+def test_rounding_in_the_terms_of_a_running_total_counts_as_a_repeat(block):
+    w, terms = torch.ones(50, requires_grad=True), torch.rand(40, 50)
+
+    def step(carry, _):
+        total = carry[1] + terms[carry[0]] * w
+        return (carry[0] + 1, total), total
+
+    (_, total), _ = scan(step, (0, torch.zeros(50)), length=40, params=w, block=block)
+    terms *= 1 + 1e-6 * torch.randn_like(terms)
+    assert torch.allclose(gradients(total.sum(), w)[0], terms.sum(0))
+
+
+@on_blocks
+@pytest.mark.parametrize("kind", [nn.Parameter, torch.Tensor.requires_grad_])
+def test_a_param_of_one_early_step_swapped_for_an_equal_one_raises(kind, block):
+    weights = [kind(torch.ones(())) for _ in range(5)]
+
+    def step(carry, _):
+        return (carry[0] + 1, carry[1] * weights[carry[0]]), None
+
+    (_, h), _ = scan(step, (0, 1), length=5, params=weights, block=block)
+    weights[1] = kind(torch.ones(()))
+    with pytest.raises(Refused, match="had not used before"):
+        h.backward()
+
+
+def test_a_leaf_made_in_a_step_raises_if_it_is_kept_and_the_advice_works():
+    w, kept = leaf(), []
+
+    def step(h, _, keep):
+        kept.append(keep(h.requires_grad_()))
+        return h * w, None
+
+    with pytest.raises(Refused, match="keep nothing of that step but detached"):
+        scan(partial(step, keep=lambda h: h), torch.ones(()), length=2, params=w)
+    h, _ = scan(partial(step, keep=torch.detach), torch.ones(()), length=2, params=w)
+    assert torch.allclose(gradients(h, w)[0], 2 * w)
+
+
+def test_a_table_wrapped_with_a_source_within_a_step_raises(path):
+    with tastore.create(path, "float32", element_shape=[]) as table:
+        table.append(1)
+        with pytest.raises(Refused, match="goes in xs"):
+            scan(lambda h, _: (h + wrap(table, "loss")[0], None), 0, length=2)
 
 
 def test_rounding_differences_and_nan_count_as_a_repeat():
@@ -112,6 +189,12 @@ def add(h, x):
         (lambda: scan(add, 0, tastore.TensorArray("float32", 1)), "not been written"),
         (lambda: scan(add, np.ones(2), torch.ones(2)), "init of scan"),
         (lambda: scan(add, 0, torch.ones(2), params="weight"), "tensors or modules"),
+        (lambda: scan(add, 0, torch.ones(2), block=0), "block must be at least 1"),
+        (lambda: scan(add, 0, torch.ones(2), block=1.5), "block must be one integer"),
+        (lambda: scan(add, 0, np.ones(())), "first axis"),
+        (lambda: scan(add, 0, np.array(["a"])), "NumPy array in the xs"),
+        (lambda: scan(add, 0, np.array([None])), "NumPy array in the xs"),
+        (lambda: scan(add, 0, np.ma.masked_less([1.0, 2.0], 2)), "masked entries"),
         (lambda: scan(None, 0, torch.ones(2)), "must be a function"),
         (lambda: scan(lambda h, x: x, 0, torch.ones(3, 2)), r"must return \(carry, y\)"),
         (lambda: scan(lambda h, x: (object(), None), 0, length=1), "carry of scan"),
@@ -163,26 +246,20 @@ def test_an_exception_leaves_no_files_and_no_trace(failing_call, tmp_path, no_co
     assert norm.num_batches_tracked == min(failing_call, 3)
 
 
-def test_memory_is_flat_over_two_scans_with_xs_on_disk():
-    printed = run_python("""
-        import os, resource, sys
-        if os.fork():  # A new program starts with its parent's peak, and a fork does not.
-            sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
-
-        import torch
-        import tastore
-        from tastore.torch import scan
-
-        torch.set_num_threads(1)
-        w = torch.ones(2**16, requires_grad=True)  # 256 KiB, as is every x, carry and y.
-        for length in (100, 700):
-            xs = tastore.TensorArray("float32", length, clear_after_read=False)
+def test_memory_is_flat_over_two_scans_with_xs_on_disk(tmp_path):
+    added = added_peak_mib(
+        f"""
+        def run(length):
+            w = torch.ones(2**16, requires_grad=True)  # 256 KiB, as is every x, carry and y.
+            stored = tastore.TensorArray("float32", length, clear_after_read=False)
             for index in range(length):
-                xs.write(index, w)
-            _, ys = scan(lambda h, x: ((h * w + x).tanh(), h * x), w, xs, params=w)
+                stored.write(index, w)
+            mapped = np.memmap({str(tmp_path / "zeros")!r}, "float32", "w+", shape=(length, 2**16))
+            step = lambda h, x: ((h * w + x[0] + x[1]).tanh(), h * x[0])
+            _, ys = scan(step, w, (stored, mapped), params=w, block=4)
             scan(lambda total, y: (total + y.sum(), None), 0, ys)[0].backward()
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            print(peak / 2 ** (20 if sys.platform == "darwin" else 10))
-    """)
-    short, long = map(float, printed.split())
-    assert long - short < 50  # MiB, where one tensor a step would be 150.
+    """,
+        80,
+        400,
+    )
+    assert added < 40  # Where one tensor a step would be 80.

@@ -27,10 +27,10 @@ def plain(step, init, xs=None, *, length=None, params=()):
 
 def assert_like_the_loop(program):
     outcomes = []
-    for run in scan, plain:
+    for run in scan, partial(scan, block=2), plain:
         torch.manual_seed(0)
         outcomes.append(program(run))
-    assert_close(*outcomes)
+    assert_close(outcomes[:2], outcomes[2:] * 2)
 
 
 def state_of(module):
@@ -344,7 +344,7 @@ def test_a_step_may_turn_autocast_on_where_the_caller_has_turned_it_off():
 
         def step(h, _):
             with torch.autocast(
-                "cpu", torch.bfloat16, cache_enabled=None if run is scan else False
+                "cpu", torch.bfloat16, cache_enabled=False if run is plain else None
             ):
                 return layer(h).float(), None
 
@@ -375,3 +375,88 @@ def test_threads_may_run_backward_through_a_param_with_a_hook():
         for thread in threads:
             action(thread)
     assert w.grad == 4 * 200 * 10
+
+
+@pytest.mark.parametrize("block", [1, 2])
+def test_what_another_thread_assigns_during_backward_stays(block, monkeypatch):
+    module, level, calls, pending = nn.Linear(2, 2), 0, 0, []
+    module.level, module.tags, module.calls, module.obsolete = 0, [], 0, 0
+    monkeypatch.setitem(globals(), "factor", 0)
+
+    def assign():
+        nonlocal level
+        global factor
+        level = factor = module.level = module.added = 2
+        module.tags = ["new"]
+        del module.obsolete
+
+    def step(h, _):
+        nonlocal calls
+        calls, module.calls = calls + 1, module.calls + 1
+        assert max(level, factor) <= 2
+        if pending:
+            (thread := threading.Thread(target=pending.pop())).start()
+            thread.join()
+        return module(h), None
+
+    h, _ = scan(step, torch.ones(2), length=3, params=module, block=block)
+    level = globals()["factor"] = module.level = 1
+    pending.append(assign)
+    h.sum().backward()
+    assert (level, factor, module.level, module.added, module.tags) == (2, 2, 2, 2, ["new"])
+    assert not hasattr(module, "obsolete")
+    assert calls == module.calls == 3
+
+
+def test_an_attribute_that_the_steps_flip_back_and_forth_ends_as_it_was():
+    def program(run):
+        module = nn.Linear(2, 2)
+        module.is_odd, module.epoch = False, 0
+
+        def step(h, _):
+            module.is_odd = not module.is_odd
+            return module(h), None
+
+        h, _ = run(step, torch.ones(2), length=4, params=module)
+        module.epoch = 1
+        h.sum().backward()
+        return state_of(module), module.is_odd, module.epoch
+
+    assert_like_the_loop(program)
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True], ids=["constant init", "leaf init"])
+@pytest.mark.parametrize("made_of", ["carry", "x", "detached", "new", "in a cycle"])
+def test_a_step_may_make_a_leaf_to_differentiate_by(made_of, needs_gradient):
+    def program(run):
+        energy = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1, bias=False))
+
+        def step(q, x):
+            at = {"carry": q, "x": x, "detached": q.detach()}.get(made_of, torch.ones(3))
+            at = at.requires_grad_()
+            if made_of == "in a cycle":
+                cycle = [at]
+                cycle.append(cycle)
+            (force,) = torch.autograd.grad(energy(at).sum(), at, create_graph=True)
+            return q - 0.1 * force, None
+
+        init = torch.ones(3, requires_grad=needs_gradient)
+        run(step, init, torch.randn(5, 3), params=energy)[0].sum().backward()
+        return state_of(energy)
+
+    assert_like_the_loop(program)
+
+
+def test_a_hook_on_a_leaf_made_in_a_step_sees_its_gradient():
+    def program(run):
+        w, seen = leaf(), []
+
+        def step(h, _):
+            probe = torch.zeros((), dtype=w.dtype, requires_grad=True)
+            probe.register_hook(seen.append)
+            return h * w + probe, None
+
+        run(step, w, length=3, params=w)[0].backward()
+        return seen
+
+    assert_like_the_loop(program)

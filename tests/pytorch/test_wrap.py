@@ -8,7 +8,7 @@ pytest.importorskip("torch")
 import torch
 
 import tastore
-from tastore.torch import scan, wrap
+from tastore.torch import TensorArray, scan, wrap
 from tests.pytorch.support import assert_close, gradients, leaf
 
 
@@ -71,6 +71,41 @@ def test_asking_for_other_gradients_adds_nothing(table):
     assert table.grad_sources() == []
     loss.backward()
     assert sums(table) == pytest.approx([2 * w.item()] + [w.item()] * 3)
+
+
+@pytest.mark.parametrize("form", [torch.tensor, np.array, list])
+@pytest.mark.parametrize("part", [(), (1,), (..., None)])
+def test_ids_of_any_rank_work_as_on_a_tensor(table, form, part):
+    ids, plain = [[[0, 3, 0]], [[-1, 1, 0]]], torch.from_numpy(table[:]).requires_grad_()
+    temporary = TensorArray(plain.dtype, 4, element_shape=[2]).unstack(plain)
+    expected = plain[torch.tensor(ids)][(*[slice(None)] * 3, *part)]
+    found = [array[(form(ids), *part)] for array in (wrap(table, "loss"), temporary)]
+    assert_close(found, [expected] * 2)
+    upstream = torch.randn_like(expected)
+    torch.autograd.backward(found, [upstream] * 2)
+    wanted = gradients(expected, plain, grad_outputs=upstream)
+    assert_close((wrap(table).grad("loss").stack(), plain.grad), wanted * 2)
+
+
+def test_ids_may_be_empty_and_must_be_integers_in_range_on_the_stacked_layout(table):
+    wrapped = wrap(table, "loss")
+    assert wrapped[torch.zeros(3, 0, dtype=torch.int64)].shape == (3, 0, 2)
+    for ids in [[0, 4]], [[0.0, 1.0]], [[0], [1, 2]], torch.ones(2, 2, dtype=torch.bool):
+        pytest.raises(tastore.InvalidArgumentError, wrapped.__getitem__, ids)
+    ragged = TensorArray(torch.float32, 2, infer_shape=False).unstack(torch.ones(2, 2))
+    pytest.raises(tastore.InvalidArgumentError, ragged.__getitem__, [[0, 1]])
+
+
+def test_a_scan_over_a_long_table_adds_to_every_row(path):
+    with tastore.create(path, "float32", element_shape=[]) as stored:
+        stored.extend(np.arange(1100))
+        total, _ = scan(lambda total, x: (total + x * x, None), 0, wrap(stored, "loss"), block=64)
+        total.backward()
+        assert stored.grad("loss").stack().tolist() == list(range(0, 2200, 2))
+
+
+def test_a_pickle_of_release_1_0_finds_wrap():
+    assert pickle.loads(b"ctastore.torch._wrap\nwrap\n.") is wrap
 
 
 def test_a_pickle_keeps_the_source(table):

@@ -24,8 +24,8 @@ _replaying = threading.RLock()
 
 def differentiate(recording: Recording, carry_grads: Gradients) -> Gradients:
     """From the gradients of the last carry, return those of the first and of the `sources`."""
-    loop, implicit, checkpoints, used, versions = recording
-    if (tensor := versions.first_changed()) is not None:
+    loop, implicit, checkpoints = recording.loop, recording.implicit_inputs, recording.checkpoints
+    if (tensor := recording.versions.first_changed()) is not None:
         raise UnimplementedError(
             f"A tensor of shape {tuple(tensor.shape)} in the params or xs of a scan has "
             "been modified by an inplace operation, but backward has to run the steps "
@@ -36,7 +36,7 @@ def differentiate(recording: Recording, carry_grads: Gradients) -> Gradients:
         _replaying,
         # A device's thread could be waiting for that lock, so the steps run on this one.
         torch.autograd.set_multithreading_enabled(False),
-        loop.params.isolated(used) as params,
+        loop.params.isolated(recording.used) as params,
         implicit.rewinding() as buffers,
         progress_bar(loop.progress, "Backward", len(loop.order)) as advance,
     ):
@@ -58,6 +58,10 @@ class _Replay:
         self._implicit = recording.implicit_inputs
         self._changed_scopes = self._implicit.variables.changed()
         self._check = RepeatCheck(recording)
+        # Tracing a graph takes a tenth of a small step's time, and forward has traced them all. So
+        # as a rule only one block is traced again, and any that leaves a param without a gradient.
+        self._traces_all = recording.has_temporaries or params.has_stand_ins
+        self._has_traced = False
         self._param_totals: dict[int, Tensor | None] = dict.fromkeys(recording.used)
         self._input_totals: list[Gradients] = [
             [None] * len(one.sources) for one in self._loop.xs.inputs
@@ -85,11 +89,20 @@ class _Replay:
             self._implicit.variables.set_back(self._changed_scopes, block == 0),
         ):
             result = loop.run(indices, checkpoint.carry, xs)
+            dependencies = loop.trace(result) if self._traces_all or not self._has_traced else None
+        self._has_traced = True
         self._check.require_same(indices, result, following)
-        carry_grads = self._propagate(indices, result, carry_grads + y_grads, carried, xs)
-        dependencies = result.dependencies
-        del result
-        loop.params.check_temporaries_gone(dependencies)
+        # Their gradients are dropped, but the nodes on the way to them run, as in the plain loop.
+        temporaries = dependencies.living_temporaries() if dependencies else []
+        carry_grads, reached_all = self._propagate(
+            indices, result, carry_grads + y_grads, carried, xs, temporaries
+        )
+        if dependencies is None and not reached_all:
+            with torch.enable_grad():
+                dependencies = loop.trace(result)
+        del result, temporaries
+        if dependencies is not None:
+            loop.params.check_temporaries_gone(dependencies)
         return carry_grads
 
     def _propagate(
@@ -99,8 +112,9 @@ class _Replay:
         grads: Gradients,
         carried: list[Tensor],
         xs: BlockXs,
-    ) -> Gradients:
-        """Add to the totals, and return the gradients of `carried`."""
+        temporaries: list[Tensor],
+    ) -> tuple[Gradients, bool]:
+        """Add to the totals. Return the gradients of `carried`, and whether all params got one."""
         outputs = needing_gradient(result.carry.leaves) + [x for y in result.ys for x in y.tensors]
         # Outputs without a gradient are left out: zeros would turn an infinite slope into NaN.
         pairs = [
@@ -112,11 +126,8 @@ class _Replay:
             {index: x for index, x in zip(indices, tensors, strict=True) if x.requires_grad}
             for tensors in xs
         ]
-        used = result.dependencies.params
         inputs = carried + [x for wanted in wanted_xs for x in wanted.values()]
-        inputs += [self._loop.params.tensors[number] for number in used]
-        # Their gradients are dropped, but the nodes on the way to them run, as in the plain loop.
-        inputs += result.dependencies.living_temporaries()
+        inputs += [self._loop.params.tensors[number] for number in self._param_totals] + temporaries
         ends, upstream = zip(*pairs, strict=True)
         found = iter(torch.autograd.grad(ends, inputs, upstream, allow_unused=True))
 
@@ -127,10 +138,13 @@ class _Replay:
             by_index = {at: grad.to_dense() for at in wanted if (grad := next(found)) is not None}
             if by_index:
                 one.add_gradients(by_index, totals)
-        for number in used:
-            if (grad := next(found)) is not None:
-                self._param_totals[number] = _added(self._param_totals[number], grad)
-        return carry_grads
+        reached_all = True
+        for number, total in self._param_totals.items():
+            if (grad := next(found)) is None:
+                reached_all = False
+            else:
+                self._param_totals[number] = _added(total, grad)
+        return carry_grads, reached_all
 
 
 def _added(total: Tensor | None, grad: Tensor) -> Tensor:

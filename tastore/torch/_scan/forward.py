@@ -12,6 +12,7 @@ from tastore.torch._scan.checkpoints import Checkpoint, Checkpoints
 from tastore.torch._scan.implicit_inputs import ImplicitInputs
 from tastore.torch._scan.loop import Loop
 from tastore.torch._scan.nest import Nest, needing_gradient
+from tastore.torch._scan.params import Dependencies
 from tastore.torch._scan.xs import BlockXs, TensorInput
 
 
@@ -32,6 +33,7 @@ class Recording(NamedTuple):
     implicit_inputs: ImplicitInputs
     checkpoints: Checkpoints  # One for each block, and one for the last carry.
     used: list[int]  # The numbers of the params that any step has used.
+    has_temporaries: bool  # Whether any step has made a leaf of its own.
     versions: Versions  # Of the tensors that must not change until backward.
 
     def sources(self) -> list[Tensor]:
@@ -54,6 +56,7 @@ def record(loop: Loop, carry: Nest, directory: str | None) -> tuple[Nest, Record
     implicit = ImplicitInputs(loop.step, params.modules, params.tensors)
     frozen = Versions(params.frozen)
     used: set[int] = set()
+    has_temporaries = False
     with implicit.autocast(), progress_bar(loop.progress, "Forward", len(loop.order)) as advance:
         for block, indices in enumerate(_blocks(loop)):
             xs = loop.xs.read(indices)
@@ -62,9 +65,10 @@ def record(loop: Loop, carry: Nest, directory: str | None) -> tuple[Nest, Record
             for leaf in needing_gradient(arguments):
                 leaf.register_hook(_refuse_escape)  # type: ignore[no-untyped-call]
             with implicit.recording(arguments, block == 0) as earlier:
-                following, used_here = _run_block(loop, indices, carry, xs)
+                following, dependencies = _run_block(loop, indices, carry, xs)
             checkpoints.append(Checkpoint(carry, loop.xs.vanishing(xs), earlier))
-            used.update(used_here)
+            used.update(dependencies.params)
+            has_temporaries |= bool(dependencies.temporaries)
             carry = following
             advance(len(indices))
     checkpoints.append(Checkpoint(carry, [], {}))
@@ -77,21 +81,23 @@ def record(loop: Loop, carry: Nest, directory: str | None) -> tuple[Nest, Record
         )
     watched = [params.tensors[number] for number in used] + params.frozen
     watched += [one.tensor for one in loop.xs.inputs if isinstance(one, TensorInput)]
-    return carry, Recording(loop, implicit, checkpoints, sorted(used), Versions(watched))
+    versions = Versions(watched)
+    return carry, Recording(loop, implicit, checkpoints, sorted(used), has_temporaries, versions)
 
 
 def _blocks(loop: Loop) -> Iterator[range]:
     return map(loop.indices, range(loop.block_count))
 
 
-def _run_block(loop: Loop, indices: range, carry: Nest, xs: BlockXs) -> tuple[Nest, list[int]]:
-    """Return the next carry, cut off from the graph, and the numbers of the params used."""
+def _run_block(loop: Loop, indices: range, carry: Nest, xs: BlockXs) -> tuple[Nest, Dependencies]:
+    """Return the next carry, cut off from the graph, and what the block has used."""
     result = loop.run(indices, carry, xs)
+    dependencies = loop.trace(result)
     loop.ys.write(indices, result.ys)
-    carry, dependencies = result.carry.cut_off(), result.dependencies
+    carry = result.carry.cut_off()
     del result
     loop.params.check_temporaries_gone(dependencies)
-    return carry, dependencies.params
+    return carry, dependencies
 
 
 def _refuse_escape(gradient: Tensor) -> NoReturn:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from tastore._model.errors import InvalidArgumentError
 from tastore.torch._internals import next_node_number
-from tastore.torch._scan.nest import Nest, needing_gradient
+from tastore.torch._scan.nest import Nest, flattened, needing_gradient
 from tastore.torch._scan.params import Dependencies, Params
 from tastore.torch._scan.xs import BlockXs, Xs
 from tastore.torch._scan.ys import Y, Ys
@@ -22,7 +23,8 @@ class BlockResult(NamedTuple):
     carry: Nest
     previous_carry: Nest  # The one that went into the last step.
     ys: list[Y]
-    dependencies: Dependencies
+    inputs: list[Tensor]  # Those leaves of the first carry and the xs that need a gradient.
+    first_node: int  # The number of the graph's oldest node.
 
 
 @dataclass(frozen=True)
@@ -49,17 +51,22 @@ class Loop:
         first_node = next_node_number()
         inputs = needing_gradient(carry.leaves + [x for tensors in xs for x in tensors])
         ys = []
-        for position in range(len(indices)):
-            previous, x = carry, self.xs.x_at(xs, position)
+        for x in self.xs.each(xs, len(indices)):
+            previous = carry
             # Clones, so that the step may change its arguments in place.
             result = self.params.call(self.step, carry.cloned_tree(), x.cloned_tree())
-            if not isinstance(result, tuple | list) or len(result) != 2:
+            if not isinstance(result, (tuple, list)) or len(result) != 2:
                 raise _not_a_pair(result)
-            carry = Nest.of(result[0], "The carry")
+            carry = flattened(result[0])
             ys.append(Y.of(result[1]))
-        results = carry.leaves + [tensor for y in ys for tensor in y.tensors]
+        carry.check_storable("The carry")
+        return BlockResult(carry, previous, ys, inputs, first_node)
+
+    def trace(self, result: BlockResult) -> Dependencies:
+        """Return what else a block has used, or raise if that is not allowed."""
+        results = result.carry.leaves + [tensor for y in result.ys for tensor in y.tensors]
         outputs = needing_gradient(results) if torch.is_grad_enabled() else []
-        return BlockResult(carry, previous, ys, self.params.trace(outputs, inputs, first_node))
+        return self.params.trace(outputs, result.inputs, result.first_node)
 
 
 def _not_a_pair(result: Any) -> InvalidArgumentError:

@@ -24,11 +24,8 @@ class Nest(NamedTuple):
     leaves: list[Any]
     structure: Structure
 
-    @classmethod
-    def of(cls, tree: Any, name: str) -> "Nest":
-        """Take `tree` apart, and refuse leaves that cannot be stored. Errors call it `name`."""
-        nest = flattened(tree)
-        for leaf in nest.leaves:
+    def check_storable(self, name: str) -> None:
+        for leaf in self.leaves:
             if isinstance(leaf, Tensor) and is_spillable(leaf):
                 refuse_tangent(leaf, "scan")
             elif not (
@@ -39,7 +36,6 @@ class Nest(NamedTuple):
                     f"{name} of scan may hold dense tensors, None and Python's numbers up to 64 "
                     f"bits, in tuples, lists and dicts, but got {leaf!r:.80}."
                 )
-        return nest
 
     def tree(self) -> Any:
         return arranged(self.leaves, self.structure)

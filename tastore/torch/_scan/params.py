@@ -13,9 +13,8 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from tastore._model.errors import DTypeError, InvalidArgumentError, UnimplementedError
 from tastore.torch import _internals
+from tastore.torch._internals import Edge
 from tastore.torch._scan.stand_ins import StandIns
-
-_Edge = tuple[Node, int]
 
 
 class Dependencies(NamedTuple):
@@ -48,9 +47,14 @@ class Params:
             for number, tensor in enumerate(self.tensors)
             if tensor.requires_grad and torch.is_grad_enabled()
         }
+        self._nodes = {node for node, _ in self._numbers}
         self._is_replay = False
-        self._replaced: dict[_Edge, Tensor] = {}
+        self._replaced: dict[Edge, Tensor] = {}
         self._stand_ins: StandIns | None = None
+
+    @property
+    def has_stand_ins(self) -> bool:
+        return self._stand_ins is not None
 
     def call(self, step: Callable[..., Any], *args: Any) -> Any:
         """Call `step`, with the stand-ins that `isolated` has made."""
@@ -61,28 +65,19 @@ class Params:
 
         Raises if that is a tensor from outside which is not a param: its gradient would be lost.
         """
-        own, numbers = set(map(id, inputs)), self._numbers
-        used: set[int] = set()
-        temporaries = []
-        seen: set[Node | None] = {None}
-        edges: list[Any] = [_edge(tensor) for tensor in outputs]
-        for edge in edges:  # It grows on the way.
-            if edge in numbers:
-                used.add(numbers[edge])
-            elif (node := edge[0]) not in seen:
-                seen.add(node)
-                if (leaf := getattr(node, "variable", None)) is not None:
-                    if id(leaf) in own:
-                        continue
-                    if isinstance(leaf, torch.nn.Parameter):
-                        raise self._not_listed(_describe(leaf))
-                    temporaries.append(weakref.ref(leaf))
-                elif edge in self._replaced:
-                    raise _out_of_reach(self._replaced[edge])
-                elif _internals.node_number(node) < first_node:
-                    raise self._not_listed(f"a tensor from outside (its grad_fn is {node.name()})")
-                else:
-                    edges += node.next_functions
+        own, starts = set(map(id, inputs)), [_edge(tensor) for tensor in outputs]
+        used, temporaries = [], []
+        for edge in _internals.graph_ends(starts, first_node, self._nodes):
+            if edge in self._numbers:
+                used.append(self._numbers[edge])
+            elif edge in self._replaced:
+                raise _out_of_reach(self._replaced[edge])
+            elif (leaf := getattr(edge[0], "variable", None)) is None:
+                raise self._not_listed(f"a tensor from outside (its grad_fn is {edge[0].name()})")
+            elif isinstance(leaf, torch.nn.Parameter):
+                raise self._not_listed(_describe(leaf))
+            elif id(leaf) not in own:
+                temporaries.append(weakref.ref(leaf))
         return Dependencies(sorted(used), temporaries)
 
     def check_temporaries_gone(self, dependencies: Dependencies) -> None:
@@ -113,8 +108,8 @@ class Params:
         """
         replay = copy.copy(self)
         replay._is_replay, replay._replaced = True, {}
-        replay.tensors, replay._numbers = list(self.tensors), dict(self._numbers)
         edges = [_edge(self.tensors[number]) for number in used]
+        replay.tensors, replay._numbers = list(self.tensors), dict(zip(edges, used, strict=True))
         nodes, stand_ins = {node for node, _ in edges}, {}
         for edge, number in zip(edges, used, strict=True):
             if _leads_to(edge[0], nodes):
@@ -151,7 +146,7 @@ def _items(params: Any) -> Iterator[Tensor | torch.nn.Module]:
         raise DTypeError(f"The params of scan must be tensors or modules, got {params!r:.80}.")
 
 
-def _edge(tensor: Tensor) -> _Edge:
+def _edge(tensor: Tensor) -> Edge:
     if tensor.grad_fn is None and tensor.layout != torch.strided:  # PyTorch's way takes a view.
         with torch.enable_grad():
             return tensor.clone().grad_fn.next_functions[0]  # type: ignore[union-attr, return-value]

@@ -24,13 +24,11 @@ class RepeatCheck:
 
     def __init__(self, recording: Recording) -> None:
         self._order, self._outputs = recording.loop.order, recording.loop.ys.outputs
-        self._used = set(recording.used)
         self._autocast_dtype = recording.implicit_inputs.autocast_dtype
 
     def require_same(self, indices: range, result: BlockResult, stored_carry: Nest) -> None:
         if not (
-            self._used.issuperset(result.dependencies.params)
-            and self._carries_agree(result, stored_carry, len(indices))
+            self._carries_agree(result, stored_carry, len(indices))
             and self._ys_agree(indices, result)
         ):
             raise _not_repeated(indices)

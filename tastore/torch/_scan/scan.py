@@ -14,7 +14,7 @@ from tastore.torch._nodes import empty_token, refuse_second_order
 from tastore.torch._scan.backward import differentiate
 from tastore.torch._scan.forward import Recording, record, run_unrecorded
 from tastore.torch._scan.loop import Loop, Step
-from tastore.torch._scan.nest import Nest, arranged, needing_gradient
+from tastore.torch._scan.nest import arranged, flattened, needing_gradient
 from tastore.torch._scan.params import Params
 from tastore.torch._scan.xs import Xs
 from tastore.torch._scan.ys import Ys
@@ -76,7 +76,8 @@ def scan(
         raise DTypeError(f"The step of scan must be a function, got {step!r:.80}.")
     if (block_size := as_int(block, "block", "scan")) < 1:
         raise InvalidArgumentError(f"block must be at least 1 for scan, got {block_size}.")
-    carry = Nest.of(init, "The init")
+    carry = flattened(init)
+    carry.check_storable("The init")
     location = None if directory is None else local_location(directory)
     inputs, declared = Xs(xs, length, location), Params(params)
     ys, order = Ys(inputs.length, location), range(inputs.length)[:: -1 if reverse else 1]

@@ -50,7 +50,7 @@ class TensorInput(Input):
             self.sources = [tensor]
 
     def read(self, indices: range) -> list[Tensor]:
-        rows = [self.tensor[index] for index in indices]
+        rows = list(self.tensor[_span(indices)].unbind())[:: indices.step]
         return [row.detach().requires_grad_() for row in rows] if self.sources else rows
 
     def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
@@ -73,14 +73,12 @@ class NumpyInput(Input):
 
     def read(self, indices: range) -> list[Tensor]:
         # A copy, since a tensor cannot be read-only, byte-swapped or of negative strides.
-        rows = np.array(
-            self._array[min(indices) : max(indices) + 1][:: indices.step], self._dtype, order="C"
-        )
+        rows = np.array(self._array[_span(indices)], self._dtype, order="C")
         self._mapped_bytes += rows.nbytes
         if self._mapped_bytes >= _MAX_MAPPED_BYTES:
             self._mapped_bytes = 0
             _drop_pages(self._array)
-        return list(to_tensor(rows).unbind())
+        return list(to_tensor(rows).unbind())[:: indices.step]
 
 
 class ArrayInput(Input):
@@ -146,10 +144,11 @@ class Xs:
             for one in self.inputs
         ]
 
-    def x_at(self, block: BlockXs, position: int) -> Nest:
-        """Return the `x` of one step of a block."""
+    def each(self, block: BlockXs, steps: int) -> list[Nest]:
+        """Return the `x` of each step of a block."""
         rest = iter(block)
-        return Nest([next(rest)[position] if x else None for x in self._present], self._structure)
+        leaves = [next(rest) if x else [None] * steps for x in self._present]
+        return [Nest([values[at] for values in leaves], self._structure) for at in range(steps)]
 
 
 def _as_input(leaf: Any, directory: str | None) -> Input:
@@ -165,6 +164,10 @@ def _as_input(leaf: Any, directory: str | None) -> Input:
         "The xs of scan must be a dense tensor, a NumPy array, a TensorArray or a tuple of them, "
         f"got {type(leaf).__name__}. Stack a list of steps, and put several inputs into a tuple."
     )
+
+
+def _span(indices: range) -> slice:
+    return slice(min(indices), max(indices) + 1)
 
 
 def _first_axis(values: Tensor | Array) -> int:

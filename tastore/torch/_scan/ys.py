@@ -11,7 +11,7 @@ from tastore._array.tensor_array import TensorArray as PlainArray
 from tastore._model.errors import DTypeError, ShapeError
 from tastore._model.limits import MAX_UNDECLARED_RAGGED_RANK
 from tastore.torch._array import TensorArray
-from tastore.torch._scan.nest import Nest, Structure, arranged
+from tastore.torch._scan.nest import Structure, arranged, flattened
 from tastore.torch._sums import GradientSums
 from tastore.torch._tensors import CPU, read_tensor
 from tastore.torch._tracker import Devices, Tracker
@@ -26,9 +26,15 @@ class Y(NamedTuple):
 
     @classmethod
     def of(cls, tree: Any) -> "Y":
-        leaves, structure = Nest.of(tree, "The y")
+        if tree is None:
+            return _NO_Y
+        leaves, structure = nest = flattened(tree)
+        nest.check_storable("The y")
         tensors = [_own_tensor(leaf) for leaf in leaves if leaf is not None]
         return cls(tensors, structure, [leaf is not None for leaf in leaves])
+
+
+_NO_Y = Y([], None, [False])
 
 
 class Output:
@@ -55,15 +61,19 @@ class Output:
                 )
             if self._shape is not None and value.shape != self._shape:
                 self._become_ragged(value.ndim)
-            self._devices.record(np.array([index]), value.device)
-            self.needs_gradient[index] = value.requires_grad
+        chosen = np.array(indices)
+        self.needs_gradient[chosen] = [value.requires_grad for value in values]
+        devices = [value.device for value in values]
+        for device in dict.fromkeys(devices):
+            self._devices.record(chosen[[other == device for other in devices]], device)
         if len(indices) == 1:
             self._array.write(indices[0], values[0])
         elif self._shape is None:
             self._array.scatter(indices, values)
         else:
-            self._array.scatter(indices, torch.stack([value.detach().cpu() for value in values]))
-        self._written[min(indices) : max(indices) + 1] = True
+            with torch.no_grad():
+                self._array.scatter(indices, torch.stack([value.cpu() for value in values]))
+        self._written[chosen] = True
 
     def read(self, index: int) -> Tensor:
         return read_tensor(self._array, index).requires_grad_(bool(self.needs_gradient[index]))

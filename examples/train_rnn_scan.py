@@ -1,10 +1,10 @@
 """Train a byte-level GRU on a long text, backpropagating through all of it at every update.
 
-    python examples/train_rnn_scan.py [FILE] [--steps 600] [--updates 8]
+    python examples/train_rnn_scan.py [FILE] [--steps 600] [--block 32] [--updates 8]
 
 The default text is the language reference that comes with Python. It is cut into parallel streams
-of `steps` bytes, and no gradient is truncated: `scan` keeps the states on disk, so memory does not
-depend on `steps`.
+of `steps` bytes, and no gradient is truncated: `scan` keeps one state on disk for each `block`
+steps, so the activations in memory are those of one block, however long the streams are.
 """
 
 import argparse
@@ -17,7 +17,6 @@ from pydoc_data.topics import topics
 import torch
 from torch import nn
 
-import tastore
 from tastore.torch import scan
 
 
@@ -60,6 +59,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", nargs="?", type=Path)
     parser.add_argument("--steps", type=int, default=600, help="the length of each stream")
+    parser.add_argument("--block", type=int, default=32, help="the steps in one graph")
     parser.add_argument("--streams", type=int, default=32)
     parser.add_argument("--hidden", type=int, default=128)
     parser.add_argument("--updates", type=int, default=8)
@@ -83,13 +83,12 @@ def main():
 
     for update in range(1, options.updates + 1):
         starts = torch.randint(len(text) - steps, (options.streams,))
-        with tastore.TensorArray("int64", steps, clear_after_read=False) as pairs:
-            for step in range(steps):  # Each stream's byte, and the one that follows it.
-                pairs.write(step, [codes[starts + step], codes[starts + step + 1]])
-            (_, total), _ = scan(model, init, pairs, params=model)
-            loss = total / steps
-            optimizer.zero_grad()
-            loss.backward()
+        streams = codes[starts + torch.arange(steps + 1)[:, None]]
+        pairs = streams[:-1], streams[1:]  # Each stream's byte, and the one that follows it.
+        (_, total), _ = scan(model, init, pairs, params=model, block=options.block)
+        loss = total / steps
+        optimizer.zero_grad()
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         print(f"update {update:2}: {loss.item() / math.log(2):.2f} bits per byte")

@@ -12,7 +12,7 @@ from tastore._array.tensor_array import TensorArray as PlainArray
 from tastore._model.dtypes import Array
 from tastore._model.shapes import Shape
 from tastore.torch import _internals
-from tastore.torch._tensors import CPU, read_tensor, to_tensor
+from tastore.torch._tensors import CPU, read_tensor, read_tensors, to_tensor
 
 Values = Tensor | Sequence[Tensor]  # One for each of some indices.
 
@@ -58,6 +58,15 @@ class GradientSums:
         if current is None or not current.touched[index]:
             return None
         return read_tensor(current.gradient, index)
+
+    def take_each(self, indices: range) -> list[Tensor | None]:
+        """Like `take`, for several elements."""
+        if (current := self._current()) is None:
+            return [None] * len(indices)
+        chosen = np.array(indices)
+        touched = current.touched[chosen]
+        found = iter(read_tensors(current.gradient, chosen[touched]))
+        return [next(found) if has_sum else None for has_sum in touched.tolist()]
 
     def take_rows(self, indices: Array) -> Tensor | None:
         """Return the gradient of a tensor that was scattered to `indices`."""

@@ -42,6 +42,11 @@ def read_tensor(array: PlainArray, index: int) -> Tensor:
     return to_tensor(blocks.read_element(array, index))
 
 
+def read_tensors(array: PlainArray, indices: range | Array) -> list[Tensor]:
+    """Like `read_tensor`, for several elements."""
+    return [read_tensor(array, int(index)) for index in indices]
+
+
 def stack_nested(value: Any, where: str) -> Any:
     """Stack nested lists that hold tensors, which NumPy would cut off from their gradients."""
     if isinstance(value, Tensor):

@@ -67,6 +67,11 @@ class Devices:
         others = self._others.distinct(indices[:1]) if self._others.items else []
         return others[0] if others else self._usual or CPU
 
+    def of_each(self, indices: Array) -> list[torch.device]:
+        if not self._others.items:
+            return [self.of(indices)] * len(indices)
+        return [self.of(indices[at:]) for at in range(len(indices))]
+
 
 class Tracker:
     """The link between a temporary array and autograd.

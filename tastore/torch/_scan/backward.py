@@ -78,7 +78,8 @@ class _Replay:
         """From the gradients of `following`, return those of the block's first carry."""
         loop, indices = self._loop, self._loop.indices(block)
         carried = needing_gradient(checkpoint.carry.leaves)
-        y_grads = [output.sums.take(index) for index in indices for output in loop.ys.outputs]
+        by_output = [output.sums.take_each(indices) for output in loop.ys.outputs]
+        y_grads = [grad for of_step in zip(*by_output, strict=True) for grad in of_step]
         if all(grad is None for grad in carry_grads + y_grads):
             return [None] * len(carried)
         xs = loop.xs.read_again(indices, checkpoint.kept_xs)
@@ -115,7 +116,7 @@ class _Replay:
         temporaries: list[Tensor],
     ) -> tuple[Gradients, bool]:
         """Add to the totals. Return the gradients of `carried`, and whether all params got one."""
-        outputs = needing_gradient(result.carry.leaves) + [x for y in result.ys for x in y.tensors]
+        outputs = result.outputs()
         # Outputs without a gradient are left out: zeros would turn an infinite slope into NaN.
         pairs = [
             (output, grad.to(output.device))

@@ -26,6 +26,10 @@ class BlockResult(NamedTuple):
     inputs: list[Tensor]  # Those leaves of the first carry and the xs that need a gradient.
     first_node: int  # The number of the graph's oldest node.
 
+    def outputs(self) -> list[Tensor]:
+        """Return the tensors of the carry that need a gradient, and then all of each y."""
+        return needing_gradient(self.carry.leaves) + [x for y in self.ys for x in y.tensors]
+
 
 @dataclass(frozen=True)
 class Loop:
@@ -64,8 +68,7 @@ class Loop:
 
     def trace(self, result: BlockResult) -> Dependencies:
         """Return what else a block has used, or raise if that is not allowed."""
-        results = result.carry.leaves + [tensor for y in result.ys for tensor in y.tensors]
-        outputs = needing_gradient(results) if torch.is_grad_enabled() else []
+        outputs = needing_gradient(result.outputs()) if torch.is_grad_enabled() else []
         return self.params.trace(outputs, result.inputs, result.first_node)
 
 

@@ -128,9 +128,9 @@ class Params:
             )
         return InvalidArgumentError(
             f"The step of scan uses {what} that needs a gradient, but is not in params. Add it, or "
-            "its module, to params, or detach it. A TensorArray that needs a gradient goes in xs. "
+            "its module, to params, or detach it. (A TensorArray that needs a gradient goes in xs. "
             "If the step itself called requires_grad_() on it, keep nothing of that step but "
-            "detached tensors."
+            "detached tensors.)"
         )
 
 

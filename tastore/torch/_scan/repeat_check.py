@@ -10,6 +10,7 @@ from tastore._model.errors import UnimplementedError
 from tastore.torch._scan.forward import Recording
 from tastore.torch._scan.loop import BlockResult
 from tastore.torch._scan.nest import Nest
+from tastore.torch._scan.ys import Output
 from tastore.torch._tensors import CPU, has_gradients
 
 # How far rounding alone may move a value that its step hardly changes, in epsilons of its size.
@@ -45,16 +46,20 @@ class RepeatCheck:
         )
 
     def _ys_agree(self, indices: range, result: BlockResult) -> bool:
-        for steps, (index, y) in enumerate(zip(indices, result.ys, strict=True), 1):
-            if len(y.tensors) != len(self._outputs):
-                return False
-            for now, output in zip(y.tensors, self._outputs, strict=True):
-                if not _is_identical(now, then := output.read(index)):
-                    earlier = index - self._order.step
-                    before = output.read(earlier) if earlier in self._order else None
-                    if not self._is_close(now, then, before, steps):
+        if any(len(y.tensors) != len(self._outputs) for y in result.ys):
+            return False
+        for number, output in enumerate(self._outputs):
+            stored = output.read(indices)
+            for position, (y, then) in enumerate(zip(result.ys, stored, strict=True)):
+                if not _is_identical(now := y.tensors[number], then):
+                    before = stored[position - 1] if position else self._y_before(output, indices)
+                    if not self._is_close(now, then, before, position + 1):
                         return False
         return True
+
+    def _y_before(self, output: Output, indices: range) -> Tensor | None:
+        index = indices[0] - indices.step
+        return output.read(range(index, index + 1))[0] if index in self._order else None
 
     def _is_close(self, now: Any, then: Any, previous: Any, steps: int) -> bool:
         """Allow for kernels that add up in no fixed order, over this many steps.

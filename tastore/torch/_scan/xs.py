@@ -15,7 +15,7 @@ from tastore._rules.arguments import as_size
 from tastore.torch._array import TensorArray, Wrapped
 from tastore.torch._layout import is_spillable
 from tastore.torch._scan.nest import Nest, flattened
-from tastore.torch._tensors import read_tensor, refuse_tangent, to_tensor, torch_dtype
+from tastore.torch._tensors import read_tensors, refuse_tangent, to_tensor, torch_dtype
 
 BlockXs = list[list[Tensor]]  # For each input, its tensor for each step of a block.
 
@@ -99,14 +99,15 @@ class ArrayInput(Input):
             self._tracked = tracker.tracked(np.arange(self.length))
 
     def read(self, indices: range) -> list[Tensor]:
-        return [self._element(index) for index in indices]
+        devices = self._devices.of_each(np.array(indices))
+        tensors = list(map(Tensor.to, read_tensors(self._array, indices), devices))
+        if self.sources:
+            for tensor, is_tracked in zip(tensors, self._tracked[indices].tolist(), strict=True):
+                tensor.requires_grad_(is_tracked)
+        return tensors
 
     def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
         self._sums.add(np.array(list(found)), list(found.values()))
-
-    def _element(self, index: int) -> Tensor:
-        tensor = read_tensor(self._array, index).to(self._devices.of(np.array([index])))
-        return tensor.requires_grad_() if self.sources and self._tracked[index] else tensor
 
 
 class Xs:
@@ -162,7 +163,7 @@ def _as_input(leaf: Any, directory: str | None) -> Input:
         return NumpyInput(leaf)
     raise DTypeError(
         "The xs of scan must be a dense tensor, a NumPy array, a TensorArray or a tuple of them, "
-        f"got {type(leaf).__name__}. Stack a list of steps, and put several inputs into a tuple."
+        f"got {type(leaf).__name__}. Make one tensor of the steps, and a tuple of several inputs."
     )
 
 

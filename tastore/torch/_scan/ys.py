@@ -13,7 +13,7 @@ from tastore._model.limits import MAX_UNDECLARED_RAGGED_RANK
 from tastore.torch._array import TensorArray
 from tastore.torch._scan.nest import Structure, arranged, flattened
 from tastore.torch._sums import GradientSums
-from tastore.torch._tensors import CPU, read_tensor
+from tastore.torch._tensors import CPU, read_tensor, read_tensors
 from tastore.torch._tracker import Devices, Tracker
 
 
@@ -75,8 +75,10 @@ class Output:
                 self._array.scatter(indices, torch.stack([value.cpu() for value in values]))
         self._written[chosen] = True
 
-    def read(self, index: int) -> Tensor:
-        return read_tensor(self._array, index).requires_grad_(bool(self.needs_gradient[index]))
+    def read(self, indices: range) -> list[Tensor]:
+        """Return the stored values, as leaves that need a gradient if the originals did."""
+        values, needs = read_tensors(self._array, indices), self.needs_gradient[indices].tolist()
+        return [value.requires_grad_(need) for value, need in zip(values, needs, strict=True)]
 
     def result(self, token: Tensor | None) -> TensorArray:
         tracker = Tracker(self._array, self._directory)

@@ -19,13 +19,13 @@ _LEAF_TYPES = {Tensor, type(None), int, float}
 
 
 class Nest(NamedTuple):
+    """A tree of tuples, lists and dicts, as a flat list of leaves and how they are arranged."""
+
     leaves: list[Any]
     structure: Structure
 
-    @classmethod
-    def of(cls, tree: Any, name: str) -> "Nest":
-        nest = flattened(tree)
-        for leaf in nest.leaves:
+    def check_storable(self, name: str) -> None:
+        for leaf in self.leaves:
             if isinstance(leaf, Tensor) and is_spillable(leaf):
                 refuse_tangent(leaf, "scan")
             elif not (
@@ -36,7 +36,6 @@ class Nest(NamedTuple):
                     f"{name} of scan may hold dense tensors, None and Python's numbers up to 64 "
                     f"bits, in tuples, lists and dicts, but got {leaf!r:.80}."
                 )
-        return nest
 
     def tree(self) -> Any:
         return arranged(self.leaves, self.structure)

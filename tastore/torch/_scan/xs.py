@@ -1,0 +1,187 @@
+"""The `xs` of a scan: each of its inputs gives one tensor a step, and takes its gradient back."""
+
+import mmap
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tastore._array import blocks
+from tastore._array.tensor_array import TensorArray as PlainArray
+from tastore._model.dtypes import Array
+from tastore._model.errors import DTypeError, InvalidArgumentError, ShapeError
+from tastore._rules.arguments import as_size
+from tastore.torch._array import TensorArray, Wrapped
+from tastore.torch._layout import is_spillable
+from tastore.torch._scan.nest import Nest, flattened
+from tastore.torch._tensors import read_tensors, refuse_tangent, to_tensor, torch_dtype
+
+BlockXs = list[list[Tensor]]  # For each input, its tensor for each step of a block.
+
+_MAX_MAPPED_BYTES = 16 * 2**20
+
+
+class Input:
+    """One sequence in `xs`."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.sources: list[Tensor] = []  # What autograd passes its gradients on to.
+        self.may_vanish = False  # Whether its values may be gone by the time of backward.
+
+    def read(self, indices: range) -> list[Tensor]:
+        """Return the tensors of these steps, as leaves."""
+        raise NotImplementedError
+
+    def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
+        """Take the gradients of some steps, by index. `totals` are those of `sources`."""
+        raise NotImplementedError
+
+
+class TensorInput(Input):
+    """The rows of a tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(_first_axis(tensor))
+        refuse_tangent(tensor, "scan")
+        self.tensor = tensor.detach()
+        if tensor.requires_grad and torch.is_grad_enabled():
+            self.sources = [tensor]
+
+    def read(self, indices: range) -> list[Tensor]:
+        rows = list(self.tensor[_span(indices)].unbind())[:: indices.step]
+        return [row.detach().requires_grad_() for row in rows] if self.sources else rows
+
+    def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
+        whole = totals[0] = torch.zeros_like(self.tensor) if totals[0] is None else totals[0]
+        for index, gradient in found.items():
+            whole[index] = gradient
+
+
+class NumpyInput(Input):
+    """The rows of a NumPy array or a memmap. They have no gradients."""
+
+    def __init__(self, array: Array) -> None:
+        super().__init__(_first_axis(array))
+        if np.ma.is_masked(array):
+            raise DTypeError("An array in the xs of scan has masked entries. Fill them first.")
+        self._array = array
+        self._dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+        torch_dtype(self._dtype, "this NumPy array in the xs of scan")
+        self._mapped_bytes = 0
+
+    def read(self, indices: range) -> list[Tensor]:
+        # A copy, since a tensor cannot be read-only, byte-swapped or of negative strides.
+        rows = np.array(self._array[_span(indices)], self._dtype, order="C")
+        self._mapped_bytes += rows.nbytes
+        if self._mapped_bytes >= _MAX_MAPPED_BYTES:
+            self._mapped_bytes = 0
+            _drop_pages(self._array)
+        return list(to_tensor(rows).unbind())[:: indices.step]
+
+
+class ArrayInput(Input):
+    """The elements of a TensorArray.
+
+    It holds the plain array, and not the array of tensors: what is written to that later may lead
+    back to this scan, which would be a cycle.
+    """
+
+    def __init__(self, array: TensorArray, directory: str | None) -> None:
+        super().__init__(len(array))
+        tracker = array._tracker
+        self._array, self._devices = tracker.array, tracker.devices
+        self.may_vanish = blocks.reads_clear(tracker.array)
+        array._is_needed_by_scan |= torch.is_grad_enabled() and not self.may_vanish
+        if tracker.is_active():
+            self.sources, self._sums = tracker.for_scan(directory)
+            self._tracked = tracker.tracked(np.arange(self.length))
+
+    def read(self, indices: range) -> list[Tensor]:
+        devices = self._devices.of_each(np.array(indices))
+        tensors = list(map(Tensor.to, read_tensors(self._array, indices), devices))
+        if self.sources:
+            for tensor, is_tracked in zip(tensors, self._tracked[indices].tolist(), strict=True):
+                tensor.requires_grad_(is_tracked)
+        return tensors
+
+    def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
+        self._sums.add(np.array(list(found)), list(found.values()))
+
+
+class Xs:
+    """All the inputs of a scan, and how they are arranged."""
+
+    def __init__(self, xs: Any, length: Any, directory: str | None) -> None:
+        leaves, self._structure = flattened(xs, lists_are_leaves=True)
+        self._present = [leaf is not None for leaf in leaves]
+        self.inputs = [_as_input(leaf, directory) for leaf in leaves if leaf is not None]
+        lengths = [one.length for one in self.inputs]
+        given = [] if length is None else [as_size(length, "a scan")]
+        if not lengths + given:
+            raise InvalidArgumentError("scan needs xs or a length, but got neither.")
+        if len({*lengths, *given}) > 1:
+            also = f", and length is {given[0]}" if given else ""
+            raise ShapeError(f"The lengths of a scan must agree, but xs has {lengths}{also}.")
+        self.length = (lengths + given)[0]
+
+    def sources(self) -> list[Tensor]:
+        return [source for one in self.inputs for source in one.sources]
+
+    def read(self, indices: range) -> BlockXs:
+        return [one.read(indices) for one in self.inputs]
+
+    def vanishing(self, block: BlockXs) -> list[Tensor]:
+        """Return the tensors of `block` that backward may not be able to read again."""
+        pairs = zip(self.inputs, block, strict=True)
+        return [tensor for one, tensors in pairs if one.may_vanish for tensor in tensors]
+
+    def read_again(self, indices: range, kept: list[Tensor]) -> BlockXs:
+        """Like `read`, given a copy of what `vanishing` returned."""
+        rest = iter(kept)
+        return [
+            [next(rest) for _ in indices] if one.may_vanish else one.read(indices)
+            for one in self.inputs
+        ]
+
+    def each(self, block: BlockXs, steps: int) -> list[Nest]:
+        """Return the `x` of each step of a block."""
+        rest = iter(block)
+        leaves = [next(rest) if x else [None] * steps for x in self._present]
+        return [Nest([values[at] for values in leaves], self._structure) for at in range(steps)]
+
+
+def _as_input(leaf: Any, directory: str | None) -> Input:
+    if isinstance(leaf, PlainArray):
+        leaf = Wrapped(leaf, None)
+    if isinstance(leaf, TensorArray):
+        return ArrayInput(leaf, directory)
+    if isinstance(leaf, Tensor) and is_spillable(leaf):
+        return TensorInput(leaf)
+    if isinstance(leaf, np.ndarray):
+        return NumpyInput(leaf)
+    raise DTypeError(
+        "The xs of scan must be a dense tensor, a NumPy array, a TensorArray or a tuple of them, "
+        f"got {type(leaf).__name__}. Make one tensor of the steps, and a tuple of several inputs."
+    )
+
+
+def _span(indices: range) -> slice:
+    return slice(min(indices), max(indices) + 1)
+
+
+def _first_axis(values: Tensor | Array) -> int:
+    if not values.ndim:
+        raise ShapeError("Cannot scan over a scalar: a tensor or array in xs needs a first axis.")
+    return len(values)
+
+
+def _drop_pages(array: Any) -> None:
+    """Stop counting what was read of a memmap as resident memory."""
+    is_shared = False  # A copy-on-write memmap keeps its changes in those pages alone.
+    while isinstance(array, np.ndarray):
+        is_shared |= isinstance(array, np.memmap) and array.mode != "c"
+        array = array.base
+    if is_shared and isinstance(array, mmap.mmap):
+        array.madvise(mmap.MADV_DONTNEED)

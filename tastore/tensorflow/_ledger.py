@@ -22,71 +22,58 @@ from tastore._model.dtypes import Array, DType
 from tastore._model.errors import UnimplementedError
 from tastore._model.locations import PathLike
 from tastore._model.rows import groups
+from tastore.tensorflow._receipt import Receipt
 
 TOKEN_LENGTH = 4
 _TAG_BITS = 28  # So float64 adds the tags of 2**25 reads exactly.
 
 
-class Receipt(NamedTuple):
-    """What an op touched: its value, flattened, holds `sizes` numbers for each of `indices`."""
-
-    link: int  # The version made by the last write that gradients can reach.
-    indices: Array
-    sizes: Array
-
-    def pack(self) -> Array:
-        return np.concatenate([[self.link], self.indices, self.sizes]).astype(np.int64)
-
-    @classmethod
-    def unpack(cls, packed: Array) -> "Receipt":
-        indices, sizes = packed[1:].reshape(2, -1)
-        return cls(int(packed[0]), indices, sizes)
-
-    def cut(self, flat: Array) -> list[Array]:
-        """Return a view of each element's part."""
-        return np.split(flat, self.sizes.cumsum())[:-1]
-
-
 class _Deposit(NamedTuple):
+    """The gradient of one read, whose part for ``value_ids[k]`` is on disk at ``slots[k]``."""
+
     token: Array
-    indices: Array
+    value_ids: Array
     slots: Array
 
 
 class Ledger:
+    """The gradients that the reads of one array have deposited, until its writes collect them."""
+
     def __init__(self, dtype: DType, directory: PathLike | None, where: str) -> None:
         self._where = where
         self._parts = TensorArray(
             dtype, 0, True, infer_shape=False, element_shape=[None], directory=directory
         )
-        self._unclaimed: defaultdict[int, list[_Deposit]] = defaultdict(list)  # By link.
-        self._passes: dict[int, defaultdict[int, list[int]]] = {}  # Each index's slots.
+        # By the version of the flow that their token went to.
+        self._unclaimed: defaultdict[int, list[_Deposit]] = defaultdict(list)
+        self._passes: dict[int, defaultdict[int, list[int]]] = {}  # Each value's slots.
 
-    def deposit(self, receipt: Receipt, links: Array, upstream: Array) -> Array:
-        """Keep the gradient of what an op read, and return a token for each distinct link.
+    def deposit(self, receipt: Receipt, flow_versions: Array, upstream: Array) -> Array:
+        """Keep the gradient of what an op read, and return a token for each distinct flow.
 
-        `links` has one for each element. If it is empty, all have the receipt's.
+        `flow_versions` has one for each element. If it is empty, all have the receipt's.
         """
         if upstream.size != receipt.sizes.sum():
             raise self._unsupported()
         slots, tokens = np.array(self._parts.extend(receipt.cut(upstream.ravel()))), {}
-        for link, chosen in groups(links) if len(links) else [(receipt.link, slice(None))]:
+        by_flow = list(groups(flow_versions)) or [(receipt.flow_version, slice(None))]
+        for flow_version, chosen in by_flow:
             tags = secrets.randbits(_TAG_BITS), secrets.randbits(_TAG_BITS)
-            token = tokens[link] = np.array([0, 1, *tags], float)
-            deposit = _Deposit(token, receipt.indices[chosen].copy(), slots[chosen])
-            self._unclaimed[link].append(deposit)
-        return np.stack([tokens[link] for link in sorted(tokens)])
+            token = tokens[flow_version] = np.array([0, 1, *tags], float)
+            deposit = _Deposit(token, receipt.value_ids[chosen].copy(), slots[chosen])
+            self._unclaimed[flow_version].append(deposit)
+        return np.stack([tokens[flow_version] for flow_version in sorted(tokens)])
 
     def collect(self, receipt: Receipt, token: Array) -> tuple[Array, Array, bool]:
         """Return the flat gradient of what an op wrote, the next token, and if any was read."""
-        number, slots_of = self._claim(receipt.link, token)
+        number, slots_of = self._claim(receipt.flow_version, token)
         dtype = self._parts.dtype
         # Narrow floats are rounded once, or many small terms would vanish.
         total = np.zeros(receipt.sizes.sum(), np.promote_types(dtype, np.float32))
         was_read = False
         with np.errstate(all="ignore"):
-            for index, part in zip(receipt.indices.tolist(), receipt.cut(total), strict=True):
-                for slot in slots_of.pop(index, ()):
+            for value_id, part in zip(receipt.value_ids.tolist(), receipt.cut(total), strict=True):
+                for slot in slots_of.pop(value_id, ()):
                     part += self._parts.read(slot)
                     was_read = True
             gradient = total.astype(dtype, copy=False)
@@ -94,22 +81,24 @@ class Ledger:
             self._passes[number] = slots_of
         return gradient, np.array([number if slots_of else 0, 0, 0, 0], float), was_read
 
-    def _claim(self, link: int, token: Array) -> tuple[int, defaultdict[int, list[int]]]:
-        """Add the deposits that `token` stands for to its pass, and take that out of the books."""
+    def _claim(self, flow_version: int, token: Array) -> tuple[int, defaultdict[int, list[int]]]:
+        """Add the deposits that `token` stands for to its pass, and hand over all that it has."""
         if token.shape != (TOKEN_LENGTH,) or (token[0] and token[0] not in self._passes):
             raise self._unsupported()
-        deposits = self._take_deposits(link, token)
+        deposits = self._take_deposits(flow_version, token)
         number = int(token[0]) or 1 + secrets.randbits(52)
         slots_of = self._passes.pop(number, defaultdict(list))
         for deposit in deposits:
-            for index, slot in zip(deposit.indices.tolist(), deposit.slots.tolist(), strict=True):
-                slots_of[index].append(slot)
+            for value_id, slot in zip(
+                deposit.value_ids.tolist(), deposit.slots.tolist(), strict=True
+            ):
+                slots_of[value_id].append(slot)
         return number, slots_of
 
-    def _take_deposits(self, link: int, token: Array) -> list[_Deposit]:
+    def _take_deposits(self, flow_version: int, token: Array) -> list[_Deposit]:
         if not token[1:].any():
             return []
-        waiting = self._unclaimed.pop(link, [])
+        waiting = self._unclaimed.pop(flow_version, [])
         if 1 <= token[1] <= len(waiting):
             count, total = int(token[1]), len(waiting)
             # Passes run one after another or, in a vectorized Jacobian, take turns at each op,
@@ -120,7 +109,7 @@ class Ledger:
                 if np.array_equal(sum(deposit.token[1:] for deposit in deposits), token[1:]):
                     del waiting[chosen]
                     if waiting:
-                        self._unclaimed[link] = waiting
+                        self._unclaimed[flow_version] = waiting
                     return deposits
         raise self._unsupported()
 

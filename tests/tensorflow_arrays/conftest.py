@@ -26,3 +26,10 @@ def differentiate(request):
         return [result.numpy() for result in run(ta, *map(tf.convert_to_tensor, inputs))]
 
     return differentiate
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    """Return a function that lists the folders of the temporary arrays that this test has made."""
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    return lambda: list(tmp_path.glob("tastore-*"))

@@ -1,0 +1,82 @@
+"""Runs kernels as TensorFlow ops: at once in eager code, and at each run in a graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tastore._model.dtypes import Array
+from tastore._model.errors import TensorArrayError
+from tastore.tensorflow._advice import adapt_advice
+from tastore.tensorflow._kernels import Kernels, find
+from tastore.tensorflow._scope import close_with_scope, require_scope
+
+Tensor = Any
+
+KEY_SPEC = tf.TensorSpec([], tf.int64)
+_ALIGNMENT = 64  # TensorFlow copies, or refuses, memory that is less aligned.
+
+
+def create(make: Callable[[Any], Kernels], size: Any, name: str) -> Tensor:
+    """Return the key of ``make(size)``. In a graph that is a new array at each run."""
+    if tf.executing_eagerly():
+        return tf.experimental.dlpack.from_dlpack(_owning_key(make(size)).__dlpack__())
+    require_scope("make")
+
+    def call(size: Any) -> list[Array]:
+        kernels = make(size)
+        close_with_scope(kernels)
+        return [_owning_key(kernels)]
+
+    return _add_to_graph(call, [size], [KEY_SPEC], name)[0]
+
+
+def run(
+    kernel: Callable[..., Sequence[Any] | None],
+    key: Tensor,
+    inputs: Sequence[Tensor],
+    results: Sequence[Any],
+    name: str,
+) -> list[Tensor]:
+    """Return ``kernel(kernels, *inputs)``, as tensors with the specs in `results`."""
+
+    def call(key: Any, *arrays: Any) -> Sequence[Any]:
+        kernels = find(key)
+        try:
+            return kernel(kernels, *arrays) or []
+        except TensorArrayError as error:
+            adapt_advice(error, kernels.elements.where)
+            raise
+
+    if tf.executing_eagerly():  # Directly, so that errors keep their classes.
+        arrays = call(*(tensor.numpy() for tensor in (key, *inputs)))
+        return [tf.constant(array, spec.dtype) for array, spec in zip(arrays, results, strict=True)]
+    return _add_to_graph(call, [key, *inputs], results, name)
+
+
+def _add_to_graph(
+    call: Callable[..., Sequence[Any]], inputs: list[Tensor], results: Sequence[Any], name: str
+) -> list[Tensor]:
+    # Stateful, so a tf.function never prunes or merges these ops, and runs them in program order.
+    dtypes = [spec.dtype for spec in results]
+    tensors = tf.numpy_function(call, inputs, dtypes, stateful=True, name=name)
+    return [tf.ensure_shape(tensors[at], spec.shape) for at, spec in enumerate(results)]
+
+
+class _KeyMemory(np.ndarray[Any, Any]):
+    """The memory of a key, which holds a reference to the key's array."""
+
+    kernels: Kernels
+
+
+def _owning_key(kernels: Kernels) -> Array:
+    """Return the key in memory that keeps the array alive while a tensor shares it.
+
+    A tape over a traced function holds tensors but none of our objects, and the caller may well
+    have dropped the array, or left its scope, by the time of the backward pass.
+    """
+    memory = _KeyMemory(_ALIGNMENT, np.int64)
+    memory.kernels = kernels
+    memory.fill(kernels.key)
+    return memory[-memory.ctypes.data % _ALIGNMENT // memory.itemsize, ...]

@@ -1,0 +1,125 @@
+"""The ops of ``tf.TensorArray`` on NumPy values, in terms of a `tastore.TensorArray`."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tastore import raw_ops
+from tastore._array.blocks import name_of
+from tastore._array.tensor_array import TensorArray
+from tastore._model.dtypes import Array
+from tastore._model.errors import ShapeError
+from tastore._model.shapes import PartialShape, is_full
+from tastore._rules import put
+from tastore._rules.arguments import as_ints, extremes
+
+
+class Touched(NamedTuple):
+    """The elements that an op wrote or read, in the order of its value."""
+
+    indices: Any
+    sizes: Any  # How many numbers each has; one count may stand for all.
+
+
+class Elements:
+    """The elements of one array, on disk.
+
+    `make_array` makes the `tastore.TensorArray` that holds them. The ops that read take the
+    `element_shape` that the trace knows, which may be more than has been written yet.
+    """
+
+    def __init__(self, make_array: Callable[..., TensorArray], clears: bool, overwrites: bool):
+        self.array = make_array()
+        self._make_array = make_array
+        self._clears = clears
+        self._overwrites = overwrites
+
+    @property
+    def where(self) -> str:
+        return name_of(self.array)
+
+    def write(self, index: Any, value: Any) -> Touched:
+        (self.array.replace if self._overwrites else self.array.write)(index, value)
+        return Touched([index], np.size(value))
+
+    def scatter(self, indices: Any, value: Any) -> Touched:
+        self._scatter(self.array, indices, self._rows(value))
+        return Touched(indices, _row_size(value))
+
+    def unstack(self, value: Any) -> Touched:
+        return self.scatter(np.arange(len(self._rows(value))), value)
+
+    def split(self, lengths: Any, value: Any) -> Touched:
+        array, lengths = self.array, as_ints(lengths, "lengths", self.where)
+        put.check_lengths(self.where, lengths, len(self._rows(value)))
+        put.check_piece_count(self.where, len(lengths), len(array), array.dynamic_size)
+        is_uneven = len(np.unique(lengths)) > 1
+        if is_uneven and array.identical_element_shapes and len(array.missing()) == len(array):
+            # Unlike the V3 kernels, tf.TensorArray lets such a split through infer_shape.
+            array = self._make_array(infer_shape=False)
+        indices = np.arange(len(lengths))
+        self._scatter(array, indices, np.split(value, lengths.cumsum())[:-1])
+        self.array = array
+        return Touched(indices, lengths * _row_size(value))
+
+    def read(self, element_shape: PartialShape, index: Any) -> tuple[Array, Touched]:
+        if is_full(element_shape) and self.array.element_shape != element_shape:
+            self.array.gather([], element_shape)  # Teaches it the shape of unwritten elements.
+        value = self.array.read(index)
+        return value, Touched([index], value.size)
+
+    def read_eagerly(self, element_shape: PartialShape, index: Any) -> tuple[Array, Touched]:
+        """As in TensorFlow 2, this is the only op that heeds `clear_after_read`."""
+        result = self.read(element_shape, index)
+        if self._clears:
+            self.array.clear([index])
+        return result
+
+    def gather(self, element_shape: PartialShape, indices: Any) -> tuple[Array, Touched]:
+        value = self.array.gather(indices, element_shape)
+        return value, Touched(indices, _row_size(value))
+
+    def stack(self, element_shape: PartialShape) -> tuple[Array, Touched]:
+        return self.gather(element_shape, np.arange(len(self.array)))
+
+    def concat(self, element_shape: PartialShape) -> tuple[Array, Touched]:
+        array, tail = self.array, element_shape[1:] if element_shape else None
+        value, lengths = raw_ops.TensorArrayConcatV3(array, array.flow, array.dtype, tail)
+        return value, Touched(np.arange(len(lengths)), lengths * _row_size(value))
+
+    def _scatter(self, array: TensorArray, indices: Any, values: Any) -> None:
+        if self._overwrites:
+            _scatter_replacing(array, indices, values)
+        else:
+            array.scatter(indices, values)
+
+    def _rows(self, value: Any) -> Any:
+        if not np.ndim(value):
+            raise ShapeError(
+                f"Cannot divide a scalar among the elements of {self.where}: the value needs a "
+                "first axis. To store one element, use write."
+            )
+        return value
+
+
+def _scatter_replacing(array: TensorArray, indices: Any, values: Any) -> None:
+    """Scatter over whatever is there. Of repeated indices the last wins."""
+    where = name_of(array)
+    indices = as_ints(indices, "indices", where)
+    put.check_row_count(where, len(indices), len(values))
+    if not len(indices):
+        array.scatter(indices, values)
+        return
+    # Everything is checked first, so that a refused op changes nothing.
+    for index in extremes(indices):
+        put.check_index(where, index, len(array), array.dynamic_size, has_gradients=False)
+    for shape in {np.shape(value) for value in values}:
+        put.check_shape(where, None, shape, array.element_shape)
+    for index, value in zip(indices.tolist(), values, strict=True):
+        array.replace(index, value)
+
+
+def _row_size(value: Any) -> int:
+    return math.prod(np.shape(value)[1:])

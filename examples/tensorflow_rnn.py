@@ -16,7 +16,8 @@ BYTES, HIDDEN, BATCH = 256, 128, 32
 
 
 class CharacterRnn(tf.Module):
-    def __init__(self):
+    def __init__(self, make_array):
+        self.make_array = make_array
         rng = np.random.default_rng(0)
 
         def weights(rows, columns):
@@ -27,8 +28,10 @@ class CharacterRnn(tf.Module):
         self.readout = weights(HIDDEN, BYTES)
         self.optimizer = tf.keras.optimizers.Adam(1e-2, global_clipnorm=1.0)
 
-    def loss(self, inputs, states, text):
+    def loss(self, text):
         """Return the cross-entropy of each next byte of `text`, whose axes are time and batch."""
+        length = len(text) - 1
+        inputs, states = self.make_array(tf.float32, length), self.make_array(tf.float32, length)
         inputs = inputs.unstack(tf.one_hot(text[:-1], BYTES) @ self.embedding)
 
         def step(time, state, states):
@@ -36,15 +39,16 @@ class CharacterRnn(tf.Module):
             return time + 1, state, states.write(time, state)
 
         _, _, states = tf.while_loop(
-            lambda time, *_: time < len(text) - 1, step, (0, tf.zeros((BATCH, HIDDEN)), states)
+            lambda time, *_: time < length, step, (0, tf.zeros((BATCH, HIDDEN)), states)
         )
         logits = states.stack() @ self.readout
         return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(text[1:], logits))
 
-    def train(self, inputs, states, text):
+    @tf.function
+    def train(self, text):
         variables = [self.embedding, self.recurrent, self.readout]
         with tf.GradientTape() as tape:
-            loss = self.loss(inputs, states, text)
+            loss = self.loss(text)
         self.optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
         return loss
 
@@ -56,22 +60,8 @@ def main():
     options = parser.parse_args()
     length = options.length
     corpus = np.frombuffer("".join(topics.values()).encode(), np.uint8).astype(np.int32)
-    in_memory, on_disk = CharacterRnn(), CharacterRnn()
-
-    @tf.function
-    def train_in_memory(text):
-        inputs, states = tf.TensorArray(tf.float32, length), tf.TensorArray(tf.float32, length)
-        return in_memory.train(inputs, states, text)
-
-    traced = tf.function(on_disk.train)
-
-    def train_on_disk(text):
-        # The port: another constructor, called outside the traced function.
-        with (
-            tastore.tensorflow.TensorArray(tf.float32, length) as inputs,
-            tastore.tensorflow.TensorArray(tf.float32, length) as states,
-        ):
-            return traced(inputs, states, text)
+    # The port: another constructor, and a scope around each call of the traced function.
+    in_memory, on_disk = CharacterRnn(tf.TensorArray), CharacterRnn(tastore.tensorflow.TensorArray)
 
     print(f"Loss in nats per byte, on {len(corpus):,} bytes of text")
     print(f"{'step':>6}{'tf.TensorArray':>16}{'tastore':>10}")
@@ -79,7 +69,8 @@ def main():
     for step in range(options.steps + 1):
         starts = rng.integers(len(corpus) - length, size=BATCH)
         text = tf.constant(corpus[starts + np.arange(length + 1)[:, None]])
-        losses = train_in_memory(text), train_on_disk(text)
+        with tastore.tensorflow.scope():
+            losses = in_memory.train(text), on_disk.train(text)
         if step % max(1, options.steps // 10) == 0:
             print(f"{step:>6}{losses[0]:>16.4f}{losses[1]:>10.4f}")
     gap = np.abs(in_memory.recurrent - on_disk.recurrent).max()

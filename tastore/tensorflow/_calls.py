@@ -33,7 +33,7 @@ def create(make: Callable[[Any], Kernels], size: Any, name: str) -> Tensor:
 
 
 def run(
-    kernel: Callable[..., Sequence[Any] | None],
+    kernel: Callable[..., Sequence[Any]],
     key: Tensor,
     inputs: Sequence[Tensor],
     results: Sequence[Any],
@@ -44,7 +44,7 @@ def run(
     def call(key: Any, *arrays: Any) -> Sequence[Any]:
         kernels = find(key)
         try:
-            return kernel(kernels, *arrays) or []
+            return kernel(kernels, *arrays)
         except TensorArrayError as error:
             adapt_advice(error, kernels.elements.where)
             raise
@@ -61,7 +61,7 @@ def _add_to_graph(
     # Stateful, so a tf.function never prunes or merges these ops, and runs them in program order.
     dtypes = [spec.dtype for spec in results]
     tensors = tf.numpy_function(call, inputs, dtypes, stateful=True, name=name)
-    return [tf.ensure_shape(tensors[at], spec.shape) for at, spec in enumerate(results)]
+    return [tf.ensure_shape(x, spec.shape) for x, spec in zip(tensors, results, strict=True)]
 
 
 class _KeyMemory(np.ndarray[Any, Any]):

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tastore import raw_ops
-from tastore._array.blocks import name_of
+from tastore._array.blocks import name_of, read_element
 from tastore._array.tensor_array import TensorArray
 from tastore._model.dtypes import Array
-from tastore._model.errors import ShapeError
-from tastore._model.shapes import PartialShape, is_full
-from tastore._rules import put
-from tastore._rules.arguments import as_ints, extremes
+from tastore._model.errors import ShapeError, UnwrittenError
+from tastore._model.shapes import PartialShape
+from tastore._rules import put, take
+from tastore._rules.arguments import as_int, as_ints, extremes
 
 
 class Touched(NamedTuple):
@@ -65,9 +65,13 @@ class Elements:
         return Touched(indices, lengths * _row_size(value))
 
     def read(self, element_shape: PartialShape, index: Any) -> tuple[Array, Touched]:
-        if is_full(element_shape) and self.array.element_shape != element_shape:
-            self.array.gather([], element_shape)  # Teaches it the shape of unwritten elements.
-        value = self.array.read(index)
+        index = as_int(index, "index", self.where)
+        take.check_range(self.where, range(index, index + 1), len(self.array))
+        try:
+            # `read` would map the file, whose pages then count as this process's memory.
+            value = read_element(self.array, index)
+        except UnwrittenError:
+            value = self.array.gather([index], element_shape)[0, ...]
         return value, Touched([index], value.size)
 
     def read_eagerly(self, element_shape: PartialShape, index: Any) -> tuple[Array, Touched]:

@@ -32,14 +32,16 @@ def find(key: Any) -> "Kernels":
 class Kernels:
     """The array that a key names: its elements, its version, and the gradients that pass through.
 
-    All the `TensorArray` objects that writes return share one of these.
+    All the `TensorArray` objects that writes return share one of these. It `is_scoped` if a graph
+    made it, and so a scope will close it.
     """
 
-    def __init__(self, elements: Elements, directory: PathLike | None) -> None:
+    def __init__(self, elements: Elements, directory: PathLike | None, is_scoped: bool) -> None:
         self.elements = elements
         self.key = secrets.randbits(63)
         self.history = FlowHistory()  # That of the newest eager array.
         self._directory = directory
+        self._is_scoped = is_scoped
         self._version = 0
         self._held_ids = np.zeros(0, np.int64)
         self._ledger: Ledger | None = None
@@ -113,8 +115,10 @@ class Kernels:
 
     def _begin(self, stamp: Array) -> None:
         self._check_current(stamp)
-        # No backward pass is under way, so what the earlier ones left unclaimed can go.
-        self._ledger = None
+        # No backward pass is under way, so what the earlier ones left unclaimed can go. But a
+        # Session, whose arrays are all scoped, may run one read's gradient before another read.
+        if not self._is_scoped:
+            self._ledger = None
 
     def _check_current(self, stamp: Array) -> None:
         if stamp[0] != self._version:

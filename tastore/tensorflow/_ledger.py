@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tastore._array.blocks import read_element
 from tastore._array.tensor_array import TensorArray
 from tastore._model.dtypes import Array, DType
 from tastore._model.errors import UnimplementedError
@@ -74,7 +75,7 @@ class Ledger:
         with np.errstate(all="ignore"):
             for value_id, part in zip(receipt.value_ids.tolist(), receipt.cut(total), strict=True):
                 for slot in slots_of.pop(value_id, ()):
-                    part += self._parts.read(slot)
+                    part += read_element(self._parts, slot)
                     was_read = True
             gradient = total.astype(dtype, copy=False)
         if slots_of:

@@ -56,6 +56,7 @@ class TensorArray(Composite):
     ) -> None:
         dtype, element_shape = _tensor_dtype(dtype), as_partial_shape(element_shape)
         size, static_size = _size_and_static_size(size)
+        is_scoped = not tf.executing_eagerly()
 
         def make(size: Any) -> Kernels:
             make_array = functools.partial(
@@ -70,7 +71,7 @@ class TensorArray(Composite):
                 directory=directory,
             )
             elements = Elements(make_array, clear_after_read in (None, True), overwrite)
-            return Kernels(elements, directory)
+            return Kernels(elements, directory, is_scoped)
 
         self._assemble(
             dtype,
@@ -179,11 +180,20 @@ class TensorArray(Composite):
         )
 
     @unconverted
-    def close(self, name: str | None = None) -> None:
-        """Remove the elements, through any version of the array. Gradients can still be taken."""
-        if not tf.executing_eagerly():
-            require_scope("close")
-        run(Kernels.close, self._key, [], [], name or "tastore_close")
+    def close(self, name: str | None = None) -> Any:
+        """Remove the elements, through any version of the array. Gradients can still be taken.
+
+        In a graph this needs a `scope`, and returns the op.
+        """
+        if tf.executing_eagerly():
+            return find(self._key).close()
+        require_scope("close")
+
+        def kernel(kernels: Kernels, stamp: Any) -> Any:
+            kernels.close()
+            return [stamp]
+
+        return run(kernel, self._key, [self._stamp], [STAMP_SPEC], name or "tastore_close")[0].op
 
     def __enter__(self) -> Self:
         return self
@@ -310,9 +320,11 @@ def _tensor_dtype(spec: Any) -> Any:
 
 def _size_and_static_size(size: Any) -> tuple[Any, int | None]:
     """Return the size to make an array with, and its value if that is known before it runs."""
-    static = tf.get_static_value(size) if tf.is_tensor(size) else 0 if size is None else size
-    if static is None:
-        return size, None
+    static = 0 if size is None else size
+    if tf.is_tensor(size):
+        size = tf.convert_to_tensor(size)  # It may be a variable.
+        if (static := tf.get_static_value(size)) is None:
+            return size, None
     checked = as_size(static, "a new temporary array")
     return checked, checked
 

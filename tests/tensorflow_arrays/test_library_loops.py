@@ -30,10 +30,7 @@ def swap_in_keras(monkeypatch):
 
 @pytest.fixture
 def check(files, monkeypatch):
-    """Compare `program(xs)` and its gradients under tf.function, before and after `swap`.
-
-    Return how many arrays a run made.
-    """
+    """Compare `program(xs)` and its gradients under tf.function, before and after `swap`."""
 
     def differentiated(program, weights, tape_inside):
         def with_tape(program, xs):
@@ -56,11 +53,10 @@ def check(files, monkeypatch):
         for _ in range(2):
             with scope():
                 actual = ours(xs)
-                count = len(files())
-            assert count and not files()
+                assert files()
+            assert not files()
             for one, other in zip(actual, expected, strict=True):
                 assert_allclose(one, other, rtol=1e-5, atol=1e-6)
-        return count
 
     return check
 
@@ -98,8 +94,9 @@ def test_a_recurrent_layer_of_keras(kind, form, check):
     layer.build(XS.shape)
     mask = None if form == "defaults" else tf.constant(MASK)
     weights = [weight.value for weight in layer.trainable_weights]
-    made = check(swap_in_keras, lambda xs: layer(xs, mask=mask), weights, form != "masked")
-    assert made == {"defaults": 2, "masked": 3, "bidirectional": 6}[form]  # The mask has its own.
+    if mask is not None:
+        assert not np.allclose(layer(XS, mask=mask)[0], layer(XS)[0])
+    check(swap_in_keras, lambda xs: layer(xs, mask=mask), weights, tape_inside=form != "masked")
 
 
 def test_keras_fits_a_model_to_the_same_weights(files, monkeypatch):

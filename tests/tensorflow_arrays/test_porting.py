@@ -89,6 +89,11 @@ def test_values_of_each_dtype_come_back_unchanged(values, traced):
     assert_array_equal(first.numpy(), values[0].numpy(), strict=True)
 
 
+def test_the_size_may_be_a_variable():
+    ta = TensorArray(tf.float32, tf.Variable(3), element_shape=[])
+    assert tf.function(lambda: ta.stack()).get_concrete_function().output_shapes == [3]
+
+
 def test_unstacking_fewer_rows_keeps_the_size():
     assert TensorArray(tf.float32, 4).unstack(ROWS).stack().shape == [4, 2]
 

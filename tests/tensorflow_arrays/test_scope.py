@@ -175,6 +175,20 @@ def test_a_dataset_may_make_arrays_in_parallel(files):
     assert not files()
 
 
+def test_a_session_makes_differentiates_and_closes_arrays(files):
+    with tf.Graph().as_default(), scope(), tf.compat.v1.Session() as session:
+        x = tf.constant(X)
+        ta = filled(x)
+        (early,) = tf.gradients(ta.read(0), ta.flow)
+        with tf.control_dependencies([early]):  # As a Session is free to order them.
+            late = ta.read(1)
+        (gradient,) = tf.gradients([ta.flow, late], x, [early, 10.0])
+        session.run(ta.close())
+        assert not files()
+        assert session.run(gradient).tolist() == [1, 10, 0]
+    assert not files()
+
+
 def test_a_call_with_no_scope_is_refused_and_the_advice_works(files):
     program, advice = tf.function(sum_of_squares), r"with tastore\.tensorflow\.scope\(\)"
     with pytest.raises(tastore.InvalidArgumentError, match=advice):

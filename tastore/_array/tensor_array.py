@@ -360,11 +360,17 @@ class TensorArray:
 
         return to_zarr(self)
 
-    def to_arrow(self) -> "pa.RecordBatchReader":
-        """Stream the elements as one tensor column; unwritten and cleared ones are null."""
-        from tastore._exchange.arrow.convert import to_arrow
+    def to_arrow(self, *, plain: bool = False) -> "pa.RecordBatchReader":
+        """Stream the elements as one tensor column; unwritten and cleared ones are null.
 
-        return to_arrow(self)
+        With `plain` the column is nested lists, and bfloat16, float8 and float16 are float32,
+        which Hugging Face datasets, DuckDB and Polars read rightly. Elements of different ranks
+        then raise `InvalidArgumentError`.
+        """
+        from tastore._exchange.arrow.export import to_arrow
+        from tastore._exchange.source import UNNAMED
+
+        return to_arrow({UNNAMED: self}, len(self), plain)
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         return self.to_arrow().__arrow_c_stream__(requested_schema)

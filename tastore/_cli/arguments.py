@@ -46,16 +46,27 @@ def new_parser() -> argparse.ArgumentParser:
         "import",
         commands.import_,
         "Make an array from files.",
-        source=".npy, .npz, Zarr, Parquet, Arrow IPC, or a folder of .npy, Parquet or Arrow files",
+        source=".npy, .npz, safetensors, HDF5, Zarr, Parquet or Arrow IPC, or a folder of them",
         path=new,
     )
-    import_.add_argument("--column", help="the column, or the array in an .npz or a Zarr group")
+    import_.add_argument("--column", help="the column, dataset or tensor; nested names are dotted")
+    import_.add_argument(
+        "--rows", action="store_true", help="make an element of each row of a folder's files"
+    )
+    import_.add_argument(
+        "--torch", action="store_true", help="read .pt files, with torch.load(weights_only=True)"
+    )
     export = add(
         "export",
         commands.export,
         "Write an array in another format.",
         path=array,
-        target="a name that ends in .npy, .npz, .zarr, .parquet or .arrow, or a folder",
+        target="a file ending in .npy, .npz, .safetensors, .zarr, .parquet or .arrow, or a folder",
+    )
+    export.add_argument(
+        "--plain",
+        action="store_true",
+        help="write nested lists, which Hugging Face datasets, DuckDB and Polars read rightly",
     )
     copy = add("copy", commands.copy, "Copy, recompress or upload.", source=array, path=new)
     copy.add_argument(

@@ -10,6 +10,7 @@ import tastore
 from tastore._array import blocks
 from tastore._cli.terminal import describe, say, shows_progress
 from tastore._exchange.facts import gather_facts, labelled
+from tastore._exchange.source import UNNAMED
 from tastore._model.dtypes import dtype_name, is_small_float
 from tastore._model.errors import CorruptionError
 
@@ -59,20 +60,27 @@ def verify(arguments: Namespace) -> int:
 
 
 def import_(arguments: Namespace) -> int:
-    from tastore._exchange.files.formats import import_file  # Zarr and Parquet are slow to import.
+    from tastore._exchange.files import formats  # Zarr and Parquet are slow to import.
 
-    options = _options(arguments)
-    with import_file(arguments.source, arguments.path, arguments.column, **options) as ta:
+    choices = formats.Choices(arguments.column, arguments.rows, arguments.torch)
+    ta, notes = formats.import_file(
+        arguments.source, arguments.path, choices, **_options(arguments)
+    )
+    with ta:
         say(f"Imported {_elements(len(ta))} to {ta.path} ({dtype_name(ta.dtype)}, {ta.layout}).")
+    for note in notes:
+        say(note)
     return SUCCEEDED
 
 
 def export(arguments: Namespace) -> int:
-    from tastore._exchange.files.formats import export_file
+    from tastore._exchange.files.exports import export_file
 
+    options = {"force": arguments.force, "plain": arguments.plain, "progress": shows_progress()}
     with tastore.open(arguments.path) as ta:
-        count = export_file(ta, arguments.target, arguments.force, shows_progress())
-    say(f"Exported {_elements(count)} to {arguments.target}.")
+        size = len(ta)
+        export_file({UNNAMED: ta}, size, arguments.target, **options)
+    say(f"Exported {_elements(size)} to {arguments.target}.")
     return SUCCEEDED
 
 

@@ -11,7 +11,8 @@ from tastore._model.errors import TensorArrayError
 _ADVICE = (
     (r'if_exists="replace".*', "--force."),
     (r"tastore\.copy\(path, new_path, skip_damaged=True\)", "tastore copy --skip-damaged"),
-    (r"with column=\.$", "with --column."),
+    (r"with (column|dtype)=\.$", r"with --\1."),
+    (r"with plain=True", "with --plain"),
     (r"; its missing\(\) lists them", ""),
 )
 

@@ -1,30 +1,35 @@
 """What every export shares: going over the elements in bounded memory."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
 from tastore._array import blocks
 from tastore._array.tensor_array import TensorArray
-from tastore._model.dtypes import Array
+from tastore._model.dtypes import Array, is_text
 from tastore._model.errors import ClearedError, ShapeError, UnwrittenError
 from tastore._model.rows import CLEARED, STATE_NAMES, Block, index_blocks, spans
 from tastore._model.shapes import Shape
 
+Arrays = Mapping[str, TensorArray]  # The columns of a table, of which an array has one.
+_TEXT_ITEM_BYTES = 64  # Each becomes a Python object.
 
-def bounded_indices(ta: TensorArray, size: int) -> Iterator[Array]:
+
+def bounded_indices(arrays: Collection[TensorArray], size: int) -> Iterator[Array]:
     """Cut the first `size` indices into runs of a few MiB, or of one element."""
     for indices in index_blocks(range(size)):
-        yield from (indices[span] for span in spans(_nbytes_in_memory(ta, indices)))
+        nbytes = np.sum([nbytes_in_memory(ta, indices) for ta in arrays], axis=0)
+        yield from (indices[span] for span in spans(nbytes))
 
 
-def _nbytes_in_memory(ta: TensorArray, indices: Array) -> Array:
+def nbytes_in_memory(ta: TensorArray, indices: Array) -> Array:
     """The index's own count leaves out zero elements, nulls and the overhead of text."""
     found = blocks.describe(ta, indices)
     counts = _padded_dims(found, 1).prod(axis=1, dtype=np.int64)
     if ta.layout == "ragged":
         counts *= found.has_value
-    return np.asarray(np.maximum(found.nbytes, counts * ta.dtype.itemsize))
+    item_bytes = _TEXT_ITEM_BYTES if is_text(ta.dtype) else ta.dtype.itemsize
+    return np.asarray(np.maximum(found.nbytes, counts * item_bytes))
 
 
 def _padded_dims(found: blocks.Descriptions, padding: int) -> Array:
@@ -33,7 +38,7 @@ def _padded_dims(found: blocks.Descriptions, padding: int) -> Array:
 
 
 def value_blocks(ta: TensorArray, size: int) -> Iterator[Block]:
-    return (blocks.read_block(ta, indices) for indices in bounded_indices(ta, size))
+    return (blocks.read_block(ta, indices) for indices in bounded_indices([ta], size))
 
 
 def _complete_runs(ta: TensorArray, size: int) -> Iterator[tuple[Array, blocks.Descriptions]]:
@@ -52,6 +57,11 @@ def _complete_runs(ta: TensorArray, size: int) -> Iterator[tuple[Array, blocks.D
 def check_complete(ta: TensorArray, size: int) -> None:
     for _ in _complete_runs(ta, size):
         pass
+
+
+def element_shapes(ta: TensorArray, size: int) -> Iterator[Shape]:
+    for _, found in _complete_runs(ta, size):
+        yield from map(_unpadded, _padded_dims(found, -1))
 
 
 def common_shape(ta: TensorArray, size: int) -> Shape:

@@ -1,39 +1,22 @@
-"""What every import shares: a source yields blocks, and they become a new array."""
+"""One column of a source as a new array."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import warnings
+from typing import Any
 
 from tastore._array import assembly
 from tastore._array.tensor_array import TensorArray
-from tastore._model.dtypes import Array
-from tastore._model.errors import InvalidArgumentError, TensorArrayError, storage_error
+from tastore._exchange.source import Source, Wanted
+from tastore._model.dtypes import as_dtype
+from tastore._model.errors import DTypeError
 from tastore._model.extras import progress_bar
 from tastore._model.locations import PathLike, StorageOptions, location_of
-from tastore._model.rows import Block
-from tastore._model.shapes import PartialShape, as_partial_shape
-
-_LISTED_NAMES = 20
-
-
-class Piece(NamedTuple):
-    """Consecutive elements. With `present`, only those at these positions have values."""
-
-    length: int
-    values: Block
-    present: Array | None = None
-
-
-@dataclass(frozen=True)
-class Incoming:
-    options: dict[str, Any]  # For `tastore.create`, unless the user says otherwise.
-    count: int | None  # For the progress bar; a stream does not know it.
-    pieces: Callable[[PartialShape], Iterator[Piece]]  # Given the new array's element shape.
+from tastore._model.shapes import as_partial_shape
+from tastore._rules.arguments import as_size
 
 
 def import_array(
-    incoming: Incoming,
+    source: Source,
+    name: str,
     path: PathLike,
     *,
     progress: bool = False,
@@ -41,62 +24,32 @@ def import_array(
     storage_options: StorageOptions = None,
     **options: Any,
 ) -> TensorArray:
-    """Build an array from `incoming`. It appears at `path` only once it is complete."""
+    """Build an array from the column `name`. It appears at `path` only once it is complete."""
     assembly.check_options(location_of(path), options)
-    defaults = dict(incoming.options)
+    dtype = as_dtype(options["dtype"]) if "dtype" in options else None
+    stream = source.read({name: Wanted(dtype, as_partial_shape(options.get("element_shape")))})
+    as_size(stream.length or 0, source.where)
+    defaults = stream.options[name]
     if "element_shape" in options:  # Or a stacked source could not be made ragged by its shape.
         defaults.pop("identical_element_shapes", None)
-    options = defaults | options
+    defaults["attrs"] = storable_attrs(defaults.get("attrs", {}), source.where)
     with (
-        assembly.appending(path, options, if_exists, storage_options) as target,
-        progress_bar(progress, "Importing", incoming.count) as advance,
+        assembly.appending(path, defaults | options, if_exists, storage_options) as target,
+        progress_bar(progress, "Importing", stream.length) as advance,
     ):
-        for piece in incoming.pieces(as_partial_shape(options.get("element_shape"))):
-            target.add(*piece)
-            advance(piece.length)
+        for batch in stream.batches:
+            target.add(*batch.pieces[name])
+            advance(batch.pieces[name].length)
     return assembly.open_built(path, storage_options)
 
 
-def choose(where: str, noun: str, column: Any, names: Sequence[str], likely: Sequence[str]) -> str:
-    """Return `column`, which must be among `names`, or else the only one that is `likely`."""
-    if column in names:
-        return str(column)
-    if column is None and len(likely) == 1:
-        return likely[0]
-    if not names:
-        raise InvalidArgumentError(f"Cannot import {where}: it has no {noun}s.")
-    listed = ", ".join(map(repr, names[:_LISTED_NAMES]))
-    if len(names) > _LISTED_NAMES:
-        listed += f" and {len(names) - _LISTED_NAMES} more"
-    problem = f"it has several {noun}s" if column is None else f"it has no {noun} {column!r}"
-    raise InvalidArgumentError(
-        f"Cannot import {where}: {problem}. Choose one of {listed} with column=."
-    )
-
-
-def refuse_column(where: str, column: str | None) -> None:
-    if column is not None:
-        raise InvalidArgumentError(f"Cannot import {where}: it has no columns. Leave out --column.")
-
-
-def pickled(where: str) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"Cannot import {where}: it holds pickled data, and loading that could run any code. "
-        "If you trust it, load it yourself and save its values as plain arrays."
-    )
-
-
-@contextmanager
-def reading(where: str, kind: str) -> Iterator[None]:
-    """Name the source in whatever its library raises; for bad bytes, that can be anything."""
-    try:
-        yield
-    except (TensorArrayError, MemoryError):
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno:
-            raise storage_error(error, where) from None
-        raise InvalidArgumentError(
-            f"Cannot read {where} as {kind}: {str(error).rstrip('. ') or type(error).__name__}. "
-            "It may be cut short or damaged."
-        ) from error
+def storable_attrs(attrs: dict[str, Any], where: str) -> dict[str, Any]:
+    """An attribute such as NaN is no reason to refuse the values."""
+    kept: dict[str, Any] = {}
+    for key, value in attrs.items():
+        try:
+            kept |= assembly.as_attrs({key: value}, where)
+        except DTypeError:
+            message = f"The attribute {key!r} of {where} is not valid JSON, and was left out."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return kept

@@ -1,20 +1,13 @@
-"""Arrays to and from Arrow."""
+"""Arrays from Arrow."""
 
 import os
+import warnings
 from typing import Any
 
-import pyarrow as pa
-
 from tastore._array.tensor_array import TensorArray
-from tastore._exchange.arrow.export import record_batches, tensor_field
 from tastore._exchange.importing import import_array
+from tastore._exchange.source import Source, listed
 from tastore._model.locations import PathLike
-
-
-def to_arrow(ta: TensorArray) -> pa.RecordBatchReader:
-    size = len(ta)
-    schema = pa.schema([tensor_field(ta)])
-    return pa.RecordBatchReader.from_batches(schema, record_batches(ta, schema, size))
 
 
 def from_arrow(
@@ -34,22 +27,34 @@ def from_arrow(
     ----------
     data
         A table, a column, an iterable of record batches, anything with ``__arrow_c_stream__``,
-        or the path of a Parquet or Arrow IPC file.
+        or the path of a Parquet or Arrow IPC file, or of a folder of them.
     column
-        Needed unless there is one column, or only one that holds tensors or lists.
+        Needed unless there is one column, or only one that holds tensors or lists. A struct's
+        member has a dotted name.
     create_options
         As for `tastore.create`. The dtype and the element shape default to the column's.
 
     Raises
     ------
     InvalidArgumentError
-        If a row has a null inside it, or nested lists of different lengths.
+        If a row has nested lists of different lengths, or a null inside that cannot be NaN or NaT.
     """
-    from tastore._exchange.arrow import sources  # Parquet is slow to import.
+    source = source_of(data)
+    return import_array(source, source.choose(column), path, progress=progress, **create_options)
 
-    if isinstance(data, str | os.PathLike):
-        table = sources.table_of_file(os.path.expanduser(data))
-    else:
-        table = sources.table_of(data)
-    incoming = sources.incoming_tables([table], column, create_options.get("dtype"))
-    return import_array(incoming, path, progress=progress, **create_options)
+
+def source_of(data: Any) -> Source:
+    """Understand whatever `from_arrow` takes."""
+    # Parquet is slow to import.
+    from tastore._exchange.arrow.objects import table_of
+    from tastore._exchange.arrow.table_source import TableSource
+    from tastore._exchange.files.arrow_files import path_source
+
+    if not isinstance(data, str | os.PathLike):
+        table = table_of(data)
+        return TableSource(table.where, [table])
+    source = path_source(data)
+    if source.unread_files:
+        message = f"Left unread in {source.where}: {listed(source.unread_files)}."
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return source

@@ -1,4 +1,4 @@
-"""Elements as record batches with one tensor column."""
+"""Elements as record batches with a column of tensors or of plain lists."""
 
 import json
 import math
@@ -10,7 +10,6 @@ import pyarrow as pa
 from tastore._array import blocks
 from tastore._array.tensor_array import TensorArray
 from tastore._exchange.arrow.values import (
-    COLUMN,
     EXTENSION_METADATA,
     EXTENSION_NAME,
     OPTIONS_KEY,
@@ -19,90 +18,138 @@ from tastore._exchange.arrow.values import (
     arrow_type,
     to_arrow_values,
 )
-from tastore._exchange.exporting import bounded_indices
+from tastore._exchange.exporting import Arrays, bounded_indices
 from tastore._exchange.facts import attrs_of
-from tastore._model.dtypes import Array, DType, dtype_name, is_text, zero_of
+from tastore._model.dtypes import Array, DType, dtype_name, is_small_float, is_text, zero_of
 from tastore._model.errors import ShapeError
+from tastore._model.limits import MAX_DIMENSION
 from tastore._model.rows import Block, as_index_array, elements_of
-from tastore._model.shapes import PartialShape, is_full
+from tastore._model.shapes import Shape, is_full
 
 
-def tensor_field(ta: TensorArray) -> pa.Field:
-    shape = ta.element_shape
+def to_arrow(arrays: Arrays, size: int, plain: bool) -> pa.RecordBatchReader:
+    """Stream the first `size` elements, with a column for each array."""
+    schema = pa.schema(_field(name, ta, plain) for name, ta in arrays.items())
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        # A few MiB or one element at a time, which stays within Arrow's 32-bit offsets.
+        for indices in bounded_indices(arrays.values(), size):
+            typed = zip(arrays.values(), schema.types, strict=True)
+            yield pa.record_batch([_column(*pair, indices) for pair in typed], schema=schema)
+
+    return pa.RecordBatchReader.from_batches(schema, batches())
+
+
+def _field(name: str, ta: TensorArray, plain: bool) -> pa.Field:
+    shape, dtype = ta.element_shape, ta.dtype
+    if plain and (is_small_float(dtype) or dtype == np.float16):
+        dtype = np.dtype(np.float32)
     options = {
-        "dtype": dtype_name(ta.dtype),
+        "dtype": dtype_name(dtype),
         "element_shape": shape,
         "identical_element_shapes": ta.identical_element_shapes,
         "tensor_array_name": ta.tensor_array_name,
         "attrs": attrs_of(ta),
     }
     metadata = {OPTIONS_KEY: json.dumps(options)}
-    if shape is None and ta.layout == "ragged":
-        shape = _shape_from_ranks(ta)
-        # Parquet drops the tensor type from seconds, and no declared shape would make up for it.
-        shape = None if shape == () and ta.dtype.kind in "mM" else shape
-    values = arrow_type(ta.dtype)
-    dims = None if shape is None else (*shape, *added_axes(ta.dtype))
+    ranks = _ranks(ta) if shape is None and ta.layout == "ragged" else []
+    if len(ranks) == 1:  # As the canonical types require.
+        shape = (None,) * ranks[0]
+    values = arrow_type(dtype)
+    if plain:
+        if len(ranks) > 1:
+            raise ShapeError(
+                f"Cannot export {blocks.name_of(ta)} as plain lists, which have one depth: it has "
+                f"elements of rank {ranks[0]} and of rank {ranks[1]}. Use the default export."
+            )
+        for dim in reversed((*(shape or ()), *added_axes(dtype))):
+            values = pa.list_(values, dim or -1)
+        return pa.field(name, values, metadata=metadata)
+    # Parquet drops the tensor type from seconds, and no declared shape would make up for it.
+    shape = None if ranks == [0] and dtype.kind in "mM" else shape
+    dims = None if shape is None else (*shape, *added_axes(dtype))
     # Parquet cannot hold a list whose fixed size is 0, so empty tensors take the variable type.
     if is_full(dims) and 0 not in dims:
-        # In a plain column, NaT could not be told from an element that has no value.
-        is_plain = not dims and ta.dtype.kind not in "mM"
-        type_ = values if is_plain else pa.fixed_shape_tensor(values, dims)
-        return pa.field(COLUMN, type_, metadata=metadata)
+        # In a column of scalars, NaT could not be told from an element that has no value.
+        is_scalar = not dims and ta.dtype.kind not in "mM"
+        type_ = values if is_scalar else pa.fixed_shape_tensor(values, dims)
+        return pa.field(name, type_, metadata=metadata)
     shapes = pa.list_(pa.int32(), len(dims)) if dims else pa.list_(pa.int32())
     storage = pa.struct({"data": pa.list_(values), "shape": shapes})
     if dims and not is_text(ta.dtype):  # The canonical type needs a rank, and refuses text.
         metadata[EXTENSION_NAME] = VARIABLE_SHAPE_TENSOR
         metadata[EXTENSION_METADATA] = json.dumps({"uniform_shape": dims})
     # pyarrow has no constructor for that type, but makes it when it reads such a schema.
-    schema = pa.schema([pa.field(COLUMN, storage, metadata=metadata)])
+    schema = pa.schema([pa.field(name, storage, metadata=metadata)])
     return pa.ipc.read_schema(schema.serialize()).field(0)
 
 
-def _shape_from_ranks(ta: TensorArray) -> PartialShape:
-    """Return a shape of Nones if all elements have one rank, as the canonical types require."""
+def _ranks(ta: TensorArray) -> list[int]:
+    """Return the elements' rank, or at least two if they differ."""
     ranks: set[int] = set()
     for shard in blocks.occupied_shards(ta) or ():
         found = blocks.describe(ta, as_index_array(shard))
         ranks.update(np.unique(found.ranks[found.has_value]).tolist())
         if len(ranks) > 1:
             break
-    return (None,) * ranks.pop() if len(ranks) == 1 else None
+    return sorted(ranks)
 
 
-def record_batches(ta: TensorArray, schema: pa.Schema, size: int) -> Iterator[pa.RecordBatch]:
-    """Yield a few MiB or one element at a time, which stays within Arrow's 32-bit offsets."""
-    type_ = schema.field(0).type
+def _column(ta: TensorArray, type_: pa.DataType, indices: Array) -> pa.Array:
+    present, block = blocks.read_present(ta, indices)
     storage_type = getattr(type_, "storage_type", type_)
-    for indices in bounded_indices(ta, size):
-        present, block = blocks.read_present(ta, indices)
-        if pa.types.is_struct(storage_type):
-            column = _with_shapes(ta, storage_type, present, elements_of(block))
-        else:
-            column = _of_one_shape(ta, storage_type, present, block)
-        if storage_type != type_:
-            column = pa.ExtensionArray.from_storage(type_, column)
-        yield pa.record_batch([column], schema=schema)
+    if pa.types.is_struct(storage_type):
+        column = _with_shapes(ta, storage_type, present, elements_of(block))
+    else:
+        column = _nested(ta, storage_type, present, block, is_flat=storage_type != type_)
+    return column if storage_type == type_ else pa.ExtensionArray.from_storage(type_, column)
 
 
-def _of_one_shape(ta: TensorArray, type_: pa.DataType, present: Array, block: Block) -> pa.Array:
-    dtype = ta.dtype
-    is_list = pa.types.is_fixed_size_list(type_)
-    width = (type_.list_size if is_list else 1) // math.prod(added_axes(dtype))
-    if isinstance(block, list) and ta.element_shape is None:
-        # The type was chosen because all elements were scalars.
-        for element in block:
-            _check_rank(ta, element, 0)
-    flat = _flat(block, dtype)
-    if not present.all():  # A null takes room too.
-        padded = np.full((len(present), width), zero_of(dtype), dtype)
-        padded[present] = flat.reshape(-1, width)
+def _nested(
+    ta: TensorArray, type_: pa.DataType, present: Array, block: Block, is_flat: bool
+) -> pa.Array:
+    """Return a level of lists for each axis or, if `is_flat`, one for them all."""
+    levels, paired, where = [], added_axes(ta.dtype), blocks.name_of(ta)
+    while hasattr(type_, "value_field"):
+        levels.append(type_)
+        type_ = type_.value_type
+    sizes = np.array([getattr(level, "list_size", 0) for level in levels], np.int64)
+    dims = np.tile(sizes, (len(present), 1))  # A null takes room too, in lists of a fixed size.
+    if isinstance(block, list) or not is_flat:
+        shapes = [each.shape for each in block] if isinstance(block, list) else [block.shape[1:]]
+        for shape in set(shapes) if len(block) else ():
+            _check_rank(ta, shape, 0 if is_flat else len(levels) - len(paired))
+        if len(block):
+            dims[present] = [shape + paired for shape in shapes] if not is_flat else sizes
+    flat = _flat(block, ta.dtype)
+    if type_ == pa.float32() and not paired:
+        flat = flat.astype(np.float32, copy=False)
+    if not present.all() and sizes.all():
+        padded = np.full(
+            (len(present), sizes.prod() // math.prod(paired)), zero_of(flat.dtype), flat.dtype
+        )
+        padded[present] = flat.reshape(-1, padded.shape[1])
         flat = padded.reshape(-1)
-    values = to_arrow_values(flat, blocks.name_of(ta))
+    array = to_arrow_values(flat, where)
     validity = None if present.all() else pa.array(present).buffers()[1]
-    if is_list:
-        return pa.Array.from_buffers(type_, len(present), [validity], children=[values])
-    return pa.Array.from_buffers(type_, len(present), [validity, *values.buffers()[1:]])
+    if not levels:
+        if validity is not None and array.null_count:  # NaT is null too.
+            validity = pa.array(present & ~np.isnat(flat)).buffers()[1]
+        own = array.buffers()
+        return pa.Array.from_buffers(type_, len(present), [validity or own[0], *own[1:]])
+    for axis in reversed(range(len(levels))):
+        counts = dims[:, :axis].prod(axis=1)  # How many lists of this level each row has.
+        if (counts * dims[:, axis].astype(float)).sum() > MAX_DIMENSION:
+            raise ShapeError(
+                f"Cannot export {where} as plain lists: an empty element would be more than "
+                f"{MAX_DIMENSION} of them. Use the default export."
+            )
+        buffers = [None if axis else validity]
+        if not sizes[axis]:
+            offsets = np.append(0, dims[:, axis].repeat(counts).cumsum()).astype(np.int32)
+            buffers.append(pa.py_buffer(offsets))
+        array = pa.Array.from_buffers(levels[axis], counts.sum(), buffers, children=[array])
+    return array
 
 
 def _with_shapes(
@@ -116,18 +163,18 @@ def _with_shapes(
         shapes[at] = element.shape + added_axes(dtype)
         counts[at + 1] = math.prod(shapes[at])
         if rank is not None:
-            _check_rank(ta, element, rank - len(added_axes(dtype)))
+            _check_rank(ta, element.shape, rank - len(added_axes(dtype)))
     values = to_arrow_values(_flat(elements, dtype), blocks.name_of(ta))
     data = pa.ListArray.from_arrays(counts.cumsum(dtype=np.int32), values)
     children = [data, pa.array(shapes, shape_type)]
     return pa.StructArray.from_arrays(children, fields=list(type_), mask=pa.array(~present))
 
 
-def _check_rank(ta: TensorArray, element: Array, rank: int) -> None:
-    if element.ndim != rank:
+def _check_rank(ta: TensorArray, shape: Shape, rank: int) -> None:
+    if len(shape) != rank:
         raise ShapeError(
             f"Cannot export {blocks.name_of(ta)} to Arrow: an element of another rank, with shape "
-            f"{element.shape}, was written meanwhile. Export it again."
+            f"{shape}, was written meanwhile. Export it again."
         )
 
 

@@ -7,7 +7,6 @@ from tastore._model.dtypes import BYTES, STR, Array, DType, is_small_float, is_t
 from tastore._model.errors import DTypeError
 from tastore._model.shapes import Shape
 
-COLUMN = "value"
 # Field metadata: the options to create the array with. They hold the dtypes that Arrow lacks.
 OPTIONS_KEY = b"tastore"
 EXTENSION_NAME, EXTENSION_METADATA = b"ARROW:extension:name", b"ARROW:extension:metadata"
@@ -78,6 +77,22 @@ def can_carry(type_: pa.DataType, dtype: DType) -> bool:
     return is_same_kind_of_time or type_ == arrow_type(dtype)
 
 
+def cast_type(found: DType | None, wanted: DType) -> pa.DataType | None:
+    """Return the type for Arrow to cast to, where the array's own casting has no way."""
+
+    def family(dtype: DType) -> str:
+        return "text" if is_text(dtype) else "time" if dtype.kind in "mM" else "number"
+
+    if found is not None:
+        pair = family(found), family(wanted)
+        if pair[0] == pair[1] or pair == ("text", "time") or is_small_float(found):
+            return None
+    if is_text(wanted):
+        return pa.large_string()
+    # The widest float, so that the array's own casting refuses what would overflow.
+    return arrow_type(wanted) if wanted.kind in "biumM" else pa.float64()
+
+
 def from_arrow_values(values: pa.Array, dtype: DType) -> Array:
     """Return values that carry `dtype`. A null is NaT, and other dtypes must have none.
 
@@ -89,6 +104,8 @@ def from_arrow_values(values: pa.Array, dtype: DType) -> Array:
         return np.array(values.to_pylist(), object)
     if pa.types.is_dictionary(values.type):
         values = values.dictionary_decode()
+    if pa.types.is_fixed_size_binary(values.type):  # The bits of small floats.
+        values = values.view(arrow_type(dtype))
     if dtype.kind in "mM":
         if not pa.types.is_integer(values.type):
             dtype = np.dtype(numpy_dtype(values.type))

@@ -1,157 +1,149 @@
-"""Which format a file is in. A source is known by its contents, and a target by its name."""
+"""Which format a source is in. A file is known by its contents, and a folder by its files."""
 
 import os
-import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tastore._array import blocks, stored
 from tastore._array.tensor_array import TensorArray
-from tastore._exchange.arrow import sources as arrow_sources
-from tastore._exchange.files import arrow_files, npy_format, numpy_files, zarr_files
-from tastore._exchange.files.targets import IsOwnKind, staged_target
-from tastore._exchange.importing import Incoming, import_array, pickled, reading, refuse_column
-from tastore._model.dtypes import dtype_name, is_small_float
+from tastore._exchange.files import arrow_files, folders, npy_format, tensor_source
+from tastore._exchange.files.folders import ZARR_MARKS, suffix_of
+from tastore._exchange.files.hdf5_files import HDF5, is_hdf5
+from tastore._exchange.files.numpy_files import NPY, NPZ, is_npy_name
+from tastore._exchange.files.safetensors_files import SAFETENSORS, is_safetensors
+from tastore._exchange.files.tensors import Format
+from tastore._exchange.files.torch_files import TORCH
+from tastore._exchange.files.zarr_files import ZARR
+from tastore._exchange.importing import import_array
+from tastore._exchange.source import Source, listed, no_columns, pickled, reading
 from tastore._model.errors import InvalidArgumentError
-from tastore._model.extras import Advance, progress_bar
 from tastore._model.locations import is_url, local_location
 
-_ZARR_MARKS = {"zarr.json", ".zarray", ".zgroup"}
 _ZIP_MAGIC = b"PK"
-_TABLE_MAGICS = (
-    arrow_sources.PARQUET_MAGIC,
-    arrow_sources.IPC_FILE_MAGIC,
-    arrow_sources.IPC_STREAM_MAGIC,
-)
-
-
-class _Format(NamedTuple):
-    export: Callable[[TensorArray, int, Path, Advance], None]
-    kind: str = "a file"
-    is_own_kind: IsOwnKind = Path.is_file
-    is_numpy: bool = False
-
-
-_TABLE_FORMATS = {
-    ".parquet": _Format(arrow_files.export_parquet),
-    ".pq": _Format(arrow_files.export_parquet),
-    ".arrow": _Format(arrow_files.export_ipc_file),
-    ".feather": _Format(arrow_files.export_ipc_file),
-    ".ipc": _Format(arrow_files.export_ipc_file),
-    ".arrows": _Format(arrow_files.export_ipc_stream),
+_TORCH_ADVICE = "If torch.save wrote it, --torch reads it with torch.load(weights_only=True). "
+_SUFFIXES = {
+    TORCH: (".pt", ".pth"),
+    NPY: (".npy",),
+    SAFETENSORS: (".safetensors",),
+    NPZ: (".npz",),
+    HDF5: (".h5", ".hdf5"),
 }
-_FORMATS = {
-    ".npy": _Format(numpy_files.export_npy, is_numpy=True),
-    ".npz": _Format(numpy_files.export_npz, is_numpy=True),
-    ".zarr": _Format(zarr_files.export_zarr, "a plain Zarr array", zarr_files.is_plain_array),
-    **_TABLE_FORMATS,
-}
-_FOLDER = _Format(
-    numpy_files.export_folder, "a folder of only .npy files", numpy_files.holds_only_npy, True
-)
 
 
-def import_file(source: str, path: str, column: str | None, **options: Any) -> TensorArray:
-    """Import a file or a folder, with the options of `tastore.from_arrow`."""
-    location = _local(source, "import from")
+class Choices(NamedTuple):
+    """What the user says about reading a source."""
+
+    column: str | None = None
+    rows: bool = False  # An element is a row of each file, and not the file.
+    torch: bool = False
+
+
+def import_file(
+    source: str, path: str, choices: Choices, **options: Any
+) -> tuple[TensorArray, list[str]]:
+    """Import with the options of `tastore.from_arrow`. Also say what was and was not read."""
+    location = folders.local_path(source, "import from")
     # As plain Zarr it would be only the last flush, with zeros for holes and bytes for tensors.
     if os.path.isdir(location) and blocks.is_array(location):
-        refuse_column(location, column)
-        return stored.copy(location, path, **options)
+        if choices.column is not None:
+            raise no_columns(location)
+        return stored.copy(location, path, **options), []
     if not is_url(path) and Path(local_location(path)) in Path(location).parents:
         raise InvalidArgumentError(
             f"Cannot import {location} to {path}: it lies inside that folder. Choose another path."
         )
     with ExitStack() as opened:
-        with reading(location, "a source"):
-            recognise = _incoming_folder if os.path.isdir(location) else _incoming_file
-            incoming = recognise(location, column, options.get("dtype"), opened)
-        return import_array(incoming, path, **options)
+        found = open_source(location, choices, opened)
+        name = found.choose(choices.column)
+        return import_array(found, name, path, **options), list(_account(found, name))
 
 
-def _incoming_file(file: str, column: str | None, dtype: Any, opened: ExitStack) -> Incoming:
-    if os.path.exists(file) and not os.path.isfile(file):
-        raise InvalidArgumentError(f"Cannot import {file}: it is a pipe or a device, not a file.")
+def _account(source: Source, name: str) -> Iterator[str]:
+    if source.names[name]:
+        yield f"Took {source.noun} {source.names[name]!r}."
+    if others := [own for other, own in source.names.items() if other != name]:
+        yield f"Left unread: {source.noun}{'s' * (len(others) > 1)} {listed(others)}."
+    if files := list(source.unread_files):
+        yield f"Left unread in the folder: {listed(files)}."
+
+
+def open_source(location: str, choices: Choices, opened: ExitStack) -> Source:
+    """Recognise a local file or folder. What has to be closed afterwards goes on `opened`."""
+    with reading(location, "a source"):
+        if not os.path.isdir(location):
+            format_ = _file_format(location, choices.torch)
+        elif ZARR_MARKS.intersection(os.listdir(location)):
+            format_ = ZARR
+        else:
+            return _folder_source(location, choices)
+    if format_ is None:
+        return arrow_files.file_source(location)
+    by_name = choices.column is not None
+    return tensor_source.file_source(location, format_, opened, choices.rows, by_name)
+
+
+def _file_format(file: str, may_load_torch: bool) -> Format | None:
+    """Return None for a table."""
+    head = folders.first_bytes(file)
+    if is_safetensors(head):  # First, since its length may look like any short magic.
+        return SAFETENSORS
+    if head.startswith(npy_format.MAGIC):
+        return NPY
+    if head.startswith(arrow_files.MAGICS):
+        return None
+    if head.startswith(_ZIP_MAGIC):
+        with reading(file, "a zip archive"), zipfile.ZipFile(file) as archive:
+            names = archive.namelist()
+        if ZARR_MARKS.intersection(names):
+            return ZARR
+        if any(map(is_npy_name, names)):
+            return NPZ
+        if not any(name.endswith(".pkl") for name in names):
+            return ZARR if ZARR_MARKS.intersection(map(os.path.basename, names)) else NPZ
+    if head.startswith((_ZIP_MAGIC, *npy_format.PICKLE_MAGICS)):
+        if not may_load_torch:
+            raise pickled(file, _TORCH_ADVICE)
+        return TORCH
     with open(file, "rb") as stream:
-        magic = stream.read(len(npy_format.MAGIC))
-    if magic == npy_format.MAGIC:
-        refuse_column(file, column)
-        return numpy_files.incoming_rows(numpy_files.member_of_file(file), dtype)
-    if magic.startswith(_TABLE_MAGICS):
-        return arrow_sources.incoming_tables([arrow_sources.table_of_file(file)], column, dtype)
-    if magic.startswith(_ZIP_MAGIC):
-        with reading(file, "a zip archive"):
-            archive = opened.enter_context(zipfile.ZipFile(file))
-        if _ZARR_MARKS.intersection(archive.namelist()):
-            return zarr_files.incoming_zarr(file, column)
-        return numpy_files.incoming_archive(archive, file, column, dtype)
-    if magic.startswith(npy_format.PICKLE_MAGICS):
-        raise pickled(file)
+        if is_hdf5(stream):
+            return HDF5
     raise InvalidArgumentError(
-        f"Cannot import {file}: {f'it starts with {magic!r}' if magic else 'it is empty'}, so it "
-        "is not a .npy, .npz, Parquet or Arrow IPC file."
+        f"Cannot import {file}: {f'it starts with {head!r}' if head else 'it is empty'}, so it "
+        "is not a .npy, .npz, Parquet, Arrow IPC, safetensors or HDF5 file."
     )
 
 
-def _incoming_folder(folder: str, column: str | None, dtype: Any, opened: ExitStack) -> Incoming:
-    names = os.listdir(folder)
-    if _ZARR_MARKS.intersection(names):
-        return zarr_files.incoming_zarr(folder, column)
-    names = sorted((name for name in names if name[0] != "."), key=numpy_files.natural_key)
-    # A broken link stays in, to be reported: skipping it would shift every later index.
-    files = [file for name in names if not os.path.isdir(file := os.path.join(folder, name))]
-    arrays = [file for file in files if numpy_files.is_npy_name(file)]
-    tables = [file for file in files if Path(file).suffix.lower() in _TABLE_FORMATS]
-    if tables and (column is not None or not arrays):
-        parts = [arrow_sources.table_of_file(file) for file in tables]
-        return arrow_sources.incoming_tables(parts, column, dtype)
-    if not arrays:
+def _folder_source(folder: str, choices: Choices) -> Source:
+    """Of several kinds of file, take the first that has the column; the rest is reported."""
+    files = folders.data_files(folder)
+    on_top = [file for file in files if "/" not in file]
+    kinds: dict[Format | None, list[str]] = {}
+    for format_, suffixes in _SUFFIXES.items():
+        # Subfolders beside such files more likely hold old copies than more samples.
+        own = [file for file in on_top if suffix_of(file) in suffixes]
+        kinds[format_] = own or [file for file in files if suffix_of(file) in suffixes]
+    has_npy = choices.column is None and any(suffix_of(file) == ".npy" for file in on_top)
+    kinds[None] = [] if has_npy else arrow_files.table_files(folder, files)
+    order = [TORCH] * choices.torch + [NPY] * has_npy + [None, SAFETENSORS, NPZ, HDF5, NPY]
+    sources = []
+    for kind in filter(kinds.get, dict.fromkeys(order)):
+        if kind is None:
+            source = arrow_files.folder_source(folder, kinds[kind])
+        else:
+            source = tensor_source.folder_source(folder, kinds[kind], kind, choices.rows)
+        source.unread_files = sorted(set(files) - set(kinds[kind]), key=folders.natural_key)
+        if choices.column is None or source.find(choices.column) is not None:
+            return source
+        sources.append(source)
+    if kinds[TORCH] and not choices.torch and not sources:
+        raise pickled(os.path.join(folder, kinds[TORCH][0]), _TORCH_ADVICE)
+    if not sources:
+        held = f", only {listed(files[:5])}{' and more' * (len(files) > 5)}" if files else ""
         raise InvalidArgumentError(
-            f"Cannot import {folder}: it is not Zarr, and has no .npy, Parquet or Arrow files."
+            f"Cannot import {folder}: it is not Zarr, and has no .npy, .npz, Parquet, Arrow, "
+            f"safetensors or HDF5 files{held}."
         )
-    refuse_column(folder, column)
-    return numpy_files.incoming_elements(list(map(numpy_files.member_of_file, arrays)), dtype)
-
-
-def export_file(ta: TensorArray, target: str, force: bool, progress: bool) -> int:
-    """Write the elements to `target`, in the format that its name asks for, and count them."""
-    own, location = Path(ta.path), Path(_local(target, "export to"))
-    suffix = Path(target).suffix.lower()
-    is_folder = not suffix or target.endswith("/") or location.is_dir()
-    format_ = _FORMATS.get(suffix, _FOLDER if is_folder else None)
-    if format_ is None:
-        raise InvalidArgumentError(
-            f"Cannot tell the format of {target}. End it with {', '.join(_FORMATS)}, or with / "
-            "for a folder of .npy files."
-        )
-    if own in location.parents or location in own.parents or not location.name:
-        raise InvalidArgumentError(
-            f"Cannot export {blocks.name_of(ta)} to {location}: one lies inside the other. Choose "
-            "another path."
-        )
-    size = len(ta)
-    with (
-        staged_target(location, format_.kind, format_.is_own_kind, force) as staged,
-        progress_bar(progress, "Exporting", size) as advance,
-    ):
-        format_.export(ta, size, staged, advance)
-    if format_.is_numpy and is_small_float(ta.dtype):
-        name = dtype_name(ta.dtype)
-        message = (
-            f"NumPy's format has no {name}, so the values were written as float32. Importing with "
-            f"--dtype {name} gives them back."
-        )
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return size
-
-
-def _local(path: str, action: str) -> str:
-    if is_url(path):
-        raise InvalidArgumentError(
-            f"Cannot {action} a URL: only tastore arrays can be in object storage. Use a local "
-            "path, or tastore copy for an array."
-        )
-    return local_location(path)
+    return sources[0]

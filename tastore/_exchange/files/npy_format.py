@@ -1,18 +1,22 @@
 """One array in NumPy's format, read and written as a stream."""
 
 import math
+import mmap
+import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from io import BufferedReader
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
-from tastore._exchange.importing import pickled
-from tastore._model.casting import check_element_bytes
-from tastore._model.dtypes import Array, DType, as_dtype, is_small_float, is_text
+from tastore._exchange.files.tensors import Key, Tensor
+from tastore._exchange.source import pickled
+from tastore._model.dtypes import SMALL_FLOATS, Array, DType, is_small_float, is_text
 from tastore._model.errors import DTypeError, InvalidArgumentError
-from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS, Block
+from tastore._model.rows import BLOCK_BYTES, Block
 from tastore._model.shapes import Shape
 
 MAGIC = npy.MAGIC_PREFIX
@@ -20,20 +24,27 @@ PICKLE_MAGICS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 _TILE_BYTES = 32 * 2**20
 
 
-class Description(NamedTuple):
-    shape: Shape
-    fortran_order: bool
-    dtype: DType
+class _Header:
+    """A stream for NumPy's header reader, which fails on its own name for float8_e5m2."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self.is_e5m2 = stream, False
+
+    def read(self, count: int = -1) -> bytes:
+        data = self._stream.read(count)
+        self.is_e5m2 |= b"'descr': '<f1'" in data
+        return data.replace(b"'descr': '<f1'", b"'descr': '|V1'")
 
 
-def read_description(stream: IO[bytes], size: int, where: str, wanted: Any) -> Description:
-    """Read the header of a file of `size` bytes, whose dtype the user says is `wanted`."""
+def open_tensor(stream: IO[bytes], size: int, where: str, opened: ExitStack) -> Tensor:
+    """Read the header of a file of `size` bytes."""
     if stream.read(2) in PICKLE_MAGICS:
         raise pickled(where)
     stream.seek(0)
-    is_first_version = npy.read_magic(stream) == (1, 0)
-    read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-    shape, fortran_order, dtype = read(stream)
+    is_first_version, header = npy.read_magic(stream) == (1, 0), _Header(stream)
+    read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, fortran_order, dtype = read_header(header)
+    dtype = SMALL_FLOATS["float8_e5m2"] if header.is_e5m2 else dtype
     if dtype.hasobject:
         raise pickled(where)
     needed, held = math.prod(shape) * dtype.itemsize, size - stream.tell()
@@ -42,61 +53,43 @@ def read_description(stream: IO[bytes], size: int, where: str, wanted: Any) -> D
             f"Cannot import {where}: it is cut short. Shape {shape} of {dtype} takes {needed} "
             f"bytes, but it has {held}."
         )
-    if dtype.kind == "V" and dtype.names is None:
-        named = None if wanted is None else as_dtype(wanted)
-        if named is None or not is_small_float(named) or named.itemsize != dtype.itemsize:
-            raise DTypeError(
-                f"Cannot import {where}: it holds raw {dtype.itemsize}-byte items, which is how "
-                "NumPy saves bfloat16 and float8. Name the type with --dtype."
-            )
-        dtype = named
-    return Description(shape, fortran_order, dtype)
+    if fortran_order and len(shape) > 1 and needed:
+        band = max(1, _TILE_BYTES * shape[0] // needed)
+        return Tensor(shape, dtype, _fortran_reader(stream, shape, dtype, opened), band)
+
+    def read(key: Key) -> Array:
+        return _read(stream, shape if key is ... else (key.stop - key.start, *shape[1:]), dtype)
+
+    return Tensor(shape, dtype, read)
 
 
-def read_whole(stream: IO[bytes], description: Description, where: str) -> Array:
-    shape, fortran_order, dtype = description
-    check_element_bytes(shape, dtype, where)
-    return _read(stream, shape[::-1], dtype).T if fortran_order else _read(stream, shape, dtype)
+def _fortran_reader(
+    stream: IO[bytes], shape: Shape, dtype: DType, opened: ExitStack
+) -> Callable[[Key], Array]:
+    data: mmap.mmap | None = None
+    start = stream.tell()
 
+    def read(key: Key) -> Array:
+        nonlocal data, start
+        if key is ... or key.stop - key.start == shape[0]:
+            return _read(stream, shape[::-1], dtype).T
+        if data is None:
+            file = stream
+            if not isinstance(stream, BufferedReader):  # An archive's member cannot be mapped.
+                file, start = opened.enter_context(tempfile.TemporaryFile()), 0  # noqa: SIM115
+                shutil.copyfileobj(stream, file)
+                file.flush()
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        columns = np.ndarray((math.prod(shape[1:]), shape[0]), dtype, data, start)
+        band = np.empty((len(columns), key.stop - key.start), dtype)
+        # A few columns at a time: the rows lie all over the file, and its pages would stay.
+        step = max(1, _TILE_BYTES // columns[0].nbytes)
+        for first in range(0, len(columns), step):
+            band[first : first + step] = columns[first : first + step, key]
+            data.madvise(mmap.MADV_DONTNEED)
+        return band.reshape(*shape[:0:-1], -1).T
 
-def read_blocks(stream: IO[bytes], description: Description) -> Iterator[Array]:
-    """Yield the array in blocks along axis 0. Fortran order may need a temporary file."""
-    (length, *tail), fortran_order, dtype = description
-    row_bytes = math.prod(tail) * dtype.itemsize
-    step = min(BLOCK_ROWS, max(1, BLOCK_BYTES // max(1, row_bytes)))
-    if fortran_order and row_bytes > dtype.itemsize:
-        for band in _bands(stream, length, tuple(tail), dtype):
-            yield from (band[start : start + step] for start in range(0, len(band), step))
-    else:
-        for start in range(0, length, step):
-            yield _read(stream, (min(step, length - start), *tail), dtype)
-
-
-def _bands(stream: IO[bytes], length: int, tail: Shape, dtype: DType) -> Iterator[Array]:
-    """Turn columns into bands of rows in two passes, since a compressed stream cannot seek.
-
-    The first pass deals each slab of columns out to the bands, each one stretch of a spill file.
-    """
-    width = math.prod(tail)
-    height = max(1, _TILE_BYTES // (width * dtype.itemsize))
-    if length <= height:
-        yield _read(stream, (*tail[::-1], length), dtype).T
-        return
-    bands = [(start, min(height, length - start)) for start in range(0, length, height)]
-    per_slab = max(1, _TILE_BYTES // (length * dtype.itemsize))
-    with tempfile.TemporaryFile() as spill:
-        for first in range(0, width, per_slab):
-            if per_slab == 1:  # Even one column may be too long to hold.
-                tiles = (_read(stream, (rows,), dtype) for _, rows in bands)
-            else:
-                slab = _read(stream, (min(per_slab, width - first), length), dtype)
-                tiles = (slab[:, start : start + rows] for start, rows in bands)
-            for (start, rows), tile in zip(bands, tiles, strict=True):
-                spill.seek((start * width + first * rows) * dtype.itemsize)
-                spill.write(tile.tobytes())
-        spill.seek(0)
-        for _, rows in bands:
-            yield _read(spill, (*tail[::-1], rows), dtype).T
+    return read
 
 
 def _read(stream: IO[bytes], shape: Shape, dtype: DType) -> Array:

@@ -1,11 +1,14 @@
 """Plain Zarr arrays, version 2 or 3, in and out."""
 
+import functools
 import json
-import math
+import os
 import re
 import warnings
+import zipfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,83 +16,101 @@ import numpy as np
 import zarr
 import zarr.storage
 
-from tastore._array import assembly, blocks
+from tastore._array import blocks
 from tastore._array.tensor_array import TensorArray
-from tastore._exchange.exporting import common_shape
+from tastore._exchange.exporting import common_shape, nbytes_in_memory
 from tastore._exchange.facts import attrs_of
-from tastore._exchange.importing import Incoming, Piece, choose, pickled, reading, refuse_column
-from tastore._model.dtypes import (
-    BYTES,
-    SMALL_FLOATS,
-    DType,
-    as_dtype,
-    dtype_name,
-    is_small_float,
-    is_text,
-)
-from tastore._model.errors import DTypeError, ShapeError
+from tastore._exchange.files.folders import ZARR_MARKS
+from tastore._exchange.files.tensors import Contents, Format, Key, Tensor
+from tastore._exchange.source import pickled
+from tastore._model.dtypes import BYTES, SMALL_FLOATS, Array, DType, dtype_name, is_small_float
+from tastore._model.errors import InvalidArgumentError
 from tastore._model.extras import Advance
-from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS
-from tastore._model.shapes import PartialShape
+from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS, index_blocks
 
 _OWN_ATTRIBUTE = "tastore"
 _PICKLE_CODEC = re.compile(r"""["'](numcodecs\.)?pickle["']""")
-_MAX_READ_BYTES = 64 * 2**20
-_TEXT_ITEM_BYTES = 1024  # A guess: the length of Zarr's text is known only once it is read.
+_Node = Path | zipfile.Path
+
+
+class _SmallFloatsAsBits(zarr.storage.WrapperStore[Any]):
+    """A store that shows bfloat16 and float8, which TensorStore has and zarr lacks, as integers."""
+
+    dtype: DType | None = None
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        found = await super().get(key, prototype, byte_range)
+        field = {"zarr.json": "data_type", ".zarray": "dtype"}.get(key.rpartition("/")[2])
+        if found is None or field is None:
+            return found
+        metadata = json.loads(found.to_bytes())
+        if (small := SMALL_FLOATS.get(str(metadata.get(field)))) is None:
+            return found
+        self.dtype, bits, fill = small, np.dtype(f"<u{small.itemsize}"), metadata["fill_value"]
+        metadata[field] = bits.name if field == "data_type" else bits.str
+        if str(fill).startswith("0x"):
+            metadata["fill_value"] = int(fill, 16)
+        elif fill is not None:
+            metadata["fill_value"] = np.array(float(fill)).astype(small).view(bits).item()
+        return prototype.buffer.from_bytes(json.dumps(metadata).encode())
 
 
 def is_plain_array(folder: Path) -> bool:
     """Tell a Zarr array from a group, which may hold anything, and from a tastore array."""
-    if not folder.is_dir() or blocks.is_array(str(folder)):
-        return False
     try:
-        return bool(json.loads((folder / "zarr.json").read_bytes())["node_type"] == "array")
+        return folder.is_dir() and not blocks.is_array(str(folder)) and _is_array(folder)
     except (OSError, ValueError, LookupError, TypeError):
-        return (folder / ".zarray").is_file()
+        return False
 
 
-def incoming_zarr(location: str, column: Any) -> Incoming:
-    """Make an element of each item along the first axis. In a group, `column` names the array."""
-    with reading(location, "Zarr"):
-        array = _open_array(location, column)
-        dtype, attrs = _dtype(array), array.attrs.asdict()
-    if not array.shape:
-        raise ShapeError(
-            f"Cannot import {location}: it is a scalar, but elements come from its first axis."
-        )
-    own = attrs.pop(_OWN_ATTRIBUTE, None)
-    small = SMALL_FLOATS.get(str(own.get("dtype"))) if isinstance(own, dict) else None
-    if small is not None and dtype != f"u{small.itemsize}":
-        small = None
-    length, tail = array.shape[0], array.shape[1:]
-    row_bytes = _row_bytes(tail, dtype)
-    # Whole chunks, so that each is decoded once, unless a row of them is too large to hold.
-    height = array.chunks[0]
-    step = height * max(1, min(BLOCK_BYTES // row_bytes, BLOCK_ROWS) // max(1, height))
-    step = max(1, min(step, _MAX_READ_BYTES // row_bytes))
-
-    def pieces(shape: PartialShape) -> Iterator[Piece]:
-        with reading(location, "Zarr"):
-            for start in range(0, length, step):
-                block = np.asarray(array[start : start + step])
-                yield Piece(len(block), block if small is None else block.view(small))
-
-    options = {"dtype": dtype if small is None else small, "element_shape": tail}
-    return Incoming(options | {"attrs": _storable(attrs, location)}, length, pieces)
+def _is_array(node: _Node) -> bool:
+    if (node / "zarr.json").is_file():
+        return bool(json.loads((node / "zarr.json").read_bytes())["node_type"] == "array")
+    return (node / ".zarray").is_file()
 
 
-def _open_array(location: str, column: Any) -> "zarr.Array[Any]":
-    is_zipped = Path(location).is_file()
-    kind = zarr.storage.ZipStore if is_zipped else zarr.storage.LocalStore
-    store = kind(location, read_only=True)
+def _is_node(folder: _Node) -> bool:
+    return any((folder / mark).is_file() for mark in ZARR_MARKS)
+
+
+def _arrays(node: _Node, name: str) -> Iterator[tuple[str, _Node]]:
+    """zarr's own listing fails if it lacks the type or the codec of any one array."""
+    if _is_array(node):
+        yield name, node
+        return
+    for own in sorted(child.name for child in node.iterdir()):
+        if _is_node(node / own):
+            yield from _arrays(node / own, f"{name}/{own}".lstrip("/"))
+
+
+def _open(location: str, opened: ExitStack) -> Contents:
+    root: _Node = Path(location)
+    store: Any = zarr.storage.LocalStore(location, read_only=True)
+    prefix = ""
+    if root.is_file():
+        archive = opened.enter_context(zipfile.ZipFile(location))
+        store = zarr.storage.ZipStore(location, read_only=True)
+        # It may have been zipped from a folder further up.
+        marks = [Path(name) for name in archive.namelist() if Path(name).name in ZARR_MARKS]
+        prefix = os.path.commonpath([mark.parent for mark in marks])
+        root = zipfile.Path(archive, prefix and f"{prefix}/")
+
+    def tensor(name: str, node: _Node, opened: ExitStack) -> Tensor:
+        if (node / "attrs.arrow").is_file():
+            raise InvalidArgumentError(
+                f"Cannot import {node} as plain Zarr: it is a tastore array, whose holes would "
+                "turn into zeros. Import its own folder, unzipped."
+            )
+        return _tensor(_SmallFloatsAsBits(store), f"{prefix}/{name}".strip("/"), location)
+
+    return Contents({name: functools.partial(tensor, name, at) for name, at in _arrays(root, "")})
+
+
+def _tensor(store: _SmallFloatsAsBits, path: str, location: str) -> Tensor:
     try:
-        with warnings.catch_warnings(action="ignore"):  # About stray files and unsettled specs.
-            node = zarr.open(store, mode="r")
-            if isinstance(node, zarr.Group):
-                node = _member(node, location, column)
-            else:
-                refuse_column(location, column)
-            description = node.metadata.to_dict() | {"attributes": None, "dimension_names": None}
+        with warnings.catch_warnings(action="ignore"):  # About unsettled specs.
+            array = zarr.open_array(store, path=path, mode="r")
+            description = array.metadata.to_dict() | {"attributes": None, "dimension_names": None}
     except ValueError as error:
         if type(error) is ValueError and _PICKLE_CODEC.search(str(error)):
             raise pickled(location) from None
@@ -97,35 +118,21 @@ def _open_array(location: str, column: Any) -> "zarr.Array[Any]":
     # Opening has decoded nothing yet, but reading would run whatever codec is named.
     if _PICKLE_CODEC.search(repr(description)) or "Pickle(" in repr(description):
         raise pickled(location)
-    return node
+    attrs = array.attrs.asdict()
+    small, own = store.dtype, attrs.pop(_OWN_ATTRIBUTE, None)
+    named = SMALL_FLOATS.get(str(own.get("dtype"))) if isinstance(own, dict) else None
+    if small is None and named is not None and array.dtype == f"u{named.itemsize}":
+        small = named
+
+    def read(key: Key) -> Array:
+        values = np.asarray(array[key])
+        return values if small is None else values.astype(f"u{small.itemsize}").view(small)
+
+    dtype = small or (BYTES if array.dtype == object else array.dtype)
+    return Tensor(array.shape, dtype, read, (array.chunks or (1,))[0], attrs)
 
 
-def _member(group: zarr.Group, location: str, column: Any) -> "zarr.Array[Any]":
-    # A named array first, since listing fails on a sibling whose type zarr lacks.
-    if column is not None and isinstance(named := group.get(column), zarr.Array):
-        return named
-    arrays = {name: node for name, node in group.members(None) if isinstance(node, zarr.Array)}
-    return arrays[choose(location, "array", column, sorted(arrays), list(arrays))]
-
-
-def _dtype(array: "zarr.Array[Any]") -> DType:
-    return BYTES if array.dtype == object else as_dtype(array.dtype)
-
-
-def _row_bytes(shape: tuple[int, ...], dtype: DType) -> int:
-    return max(1, math.prod(shape) * (_TEXT_ITEM_BYTES if is_text(dtype) else dtype.itemsize))
-
-
-def _storable(attrs: dict[str, Any], location: str) -> dict[str, Any]:
-    """Python writes NaN into Zarr's JSON, and that is no reason to refuse the values."""
-    kept: dict[str, Any] = {}
-    for key, value in attrs.items():
-        try:
-            kept |= assembly.as_attrs({key: value}, location)
-        except DTypeError:
-            message = f"The attribute {key!r} of {location} is not valid JSON, and was left out."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return kept
+ZARR = Format("Zarr", "array", _open)
 
 
 def export_zarr(ta: TensorArray, size: int, target: Path, advance: Advance) -> None:
@@ -134,7 +141,9 @@ def export_zarr(ta: TensorArray, size: int, target: Path, advance: Advance) -> N
     stored = np.dtype(f"u{dtype.itemsize}") if is_small_float(dtype) else dtype
     if stored != dtype:
         attrs[_OWN_ATTRIBUTE] = {"dtype": dtype_name(dtype)}
-    step = max(1, min(size, BLOCK_BYTES // _row_bytes(shape, dtype), 4 * BLOCK_ROWS))
+    # Chunks all have one length, so the largest element decides it.
+    largest = max((nbytes_in_memory(ta, run).max() for run in index_blocks(range(size))), default=0)
+    step = max(1, min(size, BLOCK_BYTES // max(1, int(largest)), 4 * BLOCK_ROWS))
     # Zarr writes on threads of its own, which Ctrl-C does not stop. Leaving this block waits for
     # them, or they would bring back a half-made target that has just been removed.
     with ThreadPoolExecutor(1) as writer:

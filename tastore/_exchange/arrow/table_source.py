@@ -1,0 +1,171 @@
+"""Arrow tables, one after the other, as a source."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tastore._exchange.arrow.column import Column
+from tastore._exchange.arrow.empty_rows import with_inner_lengths
+from tastore._exchange.arrow.layout import Path, layout_of, paths_in, storage_of
+from tastore._exchange.arrow.slicing import bounded_slices
+from tastore._exchange.arrow.values import numpy_dtype
+from tastore._exchange.source import Batch, Options, Source, Stream, Wanted, in_common, reading
+from tastore._model.dtypes import DType, dtype_name, is_small_float
+from tastore._model.errors import DTypeError, InvalidArgumentError
+
+
+class Table(NamedTuple):
+    where: str
+    kind: str
+    schema: pa.Schema
+    row_count: int | None
+    batches: Callable[[list[Path]], Iterator[pa.RecordBatch]]  # With at least these columns.
+    partition: Mapping[str, pa.Scalar] = {}  # Columns that its folder's name gives.
+
+    def field(self, name: str) -> pa.Field:
+        if name in self.partition:
+            return pa.field(name, self.partition[name].type)
+        return self.schema.field(name)
+
+    def paths(self) -> dict[str, list[Path]]:
+        """Return what each dotted name may mean. A column goes before a member of another."""
+        meanings: dict[str, list[Path]] = {name: [(name,)] for name in self.partition}
+        for field in self.schema:
+            for path in paths_in(field):
+                meanings.setdefault(".".join(path), []).append(path)
+        return {
+            name: [path for path in paths if len(path) == 1] or paths
+            for name, paths in meanings.items()
+        }
+
+
+class TableSource(Source):
+    noun = "column"
+
+    def __init__(self, where: str, tables: Sequence[Table]) -> None:
+        self.where = where
+        # A part without rows may have no columns, or types that its writer had to guess.
+        self._tables = [table for table in tables if table.row_count != 0] or tables[:1]
+        self.names = {name: name for table in self._tables for name in table.paths()}
+
+    def likely(self) -> list[str]:
+        """The only column of tensors or lists wins over ids and labels beside it."""
+        fields: dict[str, pa.Field] = {}
+        for table in self._tables:
+            for field in table.schema:
+                if field.name not in fields or _is_untyped(fields[field.name]):
+                    fields[field.name] = field
+        with reading(self.where, self._tables[0].kind):
+            usable = [name for name, field in fields.items() if _has_dtype(field)]
+        nested = [name for name in fields if pa.types.is_nested(storage_of(fields[name].type))]
+        # Vectors that cannot be read as they are must not let the label beside them win.
+        scalars = [] if nested else usable
+        return [name for name in nested if name in usable] or scalars or list(fields)
+
+    def read(self, wanted: Mapping[str, Wanted]) -> Stream:
+        paths = [{name: _path(table, name) for name in wanted} for table in self._tables]
+        columns: list[dict[str, Column]] = []
+        for table, own in zip(self._tables, paths, strict=True):
+            with reading(table.where, table.kind):
+                columns.append(
+                    {
+                        name: Column(table.field(path[0]), path[1:], table.where, wanted[name])
+                        for name, path in own.items()
+                    }
+                )
+        options = {
+            name: self._options(name, [own[name] for own in columns], wanted[name].dtype)
+            for name in wanted
+        }
+
+        def batches() -> Iterator[Batch]:
+            for table, own_paths, own in zip(self._tables, paths, columns, strict=True):
+                start = 0
+                for batch in _bounded_batches(table, list(own_paths.values())):
+                    with reading(table.where, table.kind):
+                        pieces = {
+                            name: own[name].piece(batch[path[0]], start, options[name]["dtype"])
+                            for name, path in own_paths.items()
+                        }
+                    yield Batch(pieces)
+                    start += len(batch)
+
+        nested_lists = {}
+        for name in wanted:
+            shape = wanted[name].element_shape or options[name]["element_shape"] or ()
+            outermost = {axes.kind for own in columns for axes in own[name].layout.axes[:1]}
+            if len(shape) > 1 and outermost == {"list"}:
+                nested_lists[name] = shape
+        counts = [table.row_count for table in self._tables]
+        total = None if None in counts else sum(filter(None, counts))
+        return Stream(options, total, with_inner_lengths(batches(), nested_lists))
+
+    def _options(self, name: str, columns: list[Column], dtype: DType | None) -> Options:
+        """Describe an array that holds the column of every table."""
+        typed = [column.options for column in columns if column.options["dtype"] is not None]
+        options = functools.reduce(in_common, typed or [column.options for column in columns])
+        shape = options["element_shape"]
+        if typed and shape and any(c.options["dtype"] is None and c.layout.axes for c in columns):
+            # Lists without a type are all empty.
+            options = in_common(options, options | {"element_shape": (None, *shape[1:])})
+        dtypes = list(dict.fromkeys(own["dtype"] for own in typed))
+        if dtype is None and (dtype := _holding_all(dtypes)) is None:
+            problem = f"its parts are {' and '.join(map(dtype_name, dtypes))}"
+            raise DTypeError(
+                f"Cannot import column {name!r} of {self.where}: "
+                f"{problem if dtypes else 'it has no values, and so no type'}. Choose one type "
+                "with dtype=."
+            )
+        return options | {"dtype": dtype}
+
+
+def _holding_all(dtypes: list[DType]) -> DType | None:
+    """Return a dtype that holds every value of these exactly, if there is one."""
+    if len(dtypes) < 2:
+        return dtypes[0] if dtypes else None
+    dtypes = [np.dtype(np.float32) if is_small_float(dtype) else dtype for dtype in dtypes]
+    kinds = {dtype.kind for dtype in dtypes}
+    if not (kinds <= set("iuf") or kinds in ({"c"}, {"m"}, {"M"})):
+        return None
+    widest = np.result_type(*dtypes)
+    has_wide_integers = any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes)
+    return None if widest.kind == "f" and has_wide_integers else widest
+
+
+def _is_untyped(field: pa.Field) -> bool:
+    type_ = field.type
+    while hasattr(type_, "value_field"):
+        type_ = type_.value_type
+    return bool(pa.types.is_null(type_))
+
+
+def _has_dtype(field: pa.Field) -> bool:
+    return numpy_dtype(storage_of(layout_of(field).values.type)) is not None
+
+
+def _path(table: Table, name: str) -> Path:
+    paths = table.paths().get(name) or [(name,)] * table.schema.names.count(name)
+    if not paths:
+        raise InvalidArgumentError(
+            f"Cannot import {table.where}: it has no column {name!r}, as the other parts do. Move "
+            "it out of the folder."
+        )
+    if len(paths) > 1 or table.schema.names.count(paths[0][0]) > 1:
+        raise InvalidArgumentError(
+            f"Cannot import {table.where}: several columns are named {name!r}. Rename them."
+        )
+    return paths[0]
+
+
+def _bounded_batches(table: Table, paths: list[Path]) -> Iterator[pa.RecordBatch]:
+    # Even if only a partition's key is wanted, some column has to count the rows.
+    stored = [path for path in paths if path[0] not in table.partition]
+    stored = stored or [next(paths_in(table.schema.field(0)))]
+    for batch in table.batches(stored):
+        for part in bounded_slices(batch.select(list({path[0] for path in stored}))):
+            for name in {path[0] for path in paths}.intersection(table.partition):
+                part = part.append_column(name, pa.repeat(table.partition[name], len(part)))
+            yield part

@@ -1,0 +1,76 @@
+"""HDF5 files, in."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import IO, Any
+
+import numpy as np
+
+from tastore._exchange.files.tensors import Contents, Format, Key, Tensor
+from tastore._model.dtypes import BYTES, STR, DType
+from tastore._model.extras import require
+from tastore._model.rows import Block
+
+_MAGIC = b"\x89HDF\r\n\x1a\n"
+# It follows a block of the user's, if there is one, as in MATLAB's files.
+_MAGIC_OFFSETS = (0, *(2**power for power in range(9, 25)))
+
+
+def is_hdf5(stream: IO[bytes]) -> bool:
+    return any(stream.seek(at) == at and stream.read(8) == _MAGIC for at in _MAGIC_OFFSETS)
+
+
+def _open(file: str, opened: ExitStack) -> Contents:
+    h5py = require("h5py", "hdf5")
+    root = opened.enter_context(h5py.File(file, "r"))
+    names: list[str] = []
+    root.visit_links(names.append)
+    return Contents(
+        {
+            ".".join((name, *path)): functools.partial(_tensor, root, name, path)
+            for name in names
+            if isinstance(node := root.get(name), h5py.Dataset) and node.shape is not None
+            for path in _members(node.dtype)
+        }
+    )
+
+
+def _members(dtype: DType) -> Iterator[tuple[str, ...]]:
+    """Yield the path to each member of a compound type, or one empty path."""
+    if dtype.base.names is None:
+        yield ()
+    for name in dtype.base.names or ():
+        yield from ((name, *path) for path in _members(dtype.base[name]))
+
+
+def _tensor(root: Any, name: str, path: tuple[str, ...], opened: ExitStack) -> Tensor:
+    h5py, dataset = require("h5py", "hdf5"), root[name]
+    shape, dtype = dataset.shape + dataset.dtype.shape, dataset.dtype.base
+    for member in path:
+        shape, dtype = shape + dtype[member].shape, dtype[member].base
+    text, varying = h5py.check_string_dtype(dtype), h5py.check_vlen_dtype(dtype)
+    if text is not None:  # h5py gives bytes either way, which casting to str decodes.
+        dtype, varying = STR if text.encoding == "utf-8" else BYTES, None
+    elif varying is not None:
+        shape, dtype = (*shape, None), np.dtype(varying)
+
+    def read(key: Key) -> Block:
+        values = (dataset.fields(list(path[:1])) if path else dataset)[key]
+        for member in path:
+            values = values[member]
+        if varying is None or values.dtype != object:
+            return np.asarray(values)
+        items = values.tolist()
+        return [np.asarray(item) for item in items] if values.ndim else np.asarray(items)
+
+    attrs = {key: _plain(value) for key, value in dataset.attrs.items()}
+    return Tensor(shape, dtype, read, (dataset.chunks or (1,))[0], attrs)
+
+
+def _plain(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+
+
+HDF5 = Format("HDF5", "dataset", _open)

@@ -1,0 +1,51 @@
+"""What a format of named arrays provides: one function that opens a file as `Contents`."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from types import EllipsisType
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from tastore._model.dtypes import DType
+from tastore._model.rows import Block
+
+Key = slice | EllipsisType
+T = TypeVar("T")
+_MAPPED_BYTES = 32 * 2**20
+
+
+class Tensor(NamedTuple):
+    """An array in a file, of which no value has been read yet."""
+
+    shape: tuple[int | None, ...]  # None for an axis whose length varies.
+    dtype: DType
+    # It is asked once for everything, or for consecutive slices of the first axis.
+    read: Callable[[Key], Block]
+    chunk_rows: int = 1  # Reading fewer takes as long.
+    attrs: Mapping[str, Any] = {}
+
+
+class Contents(NamedTuple):
+    # Each opens on demand, so that one of an unknown type does not block the others. What it
+    # has to close goes on the stack. A file that is just one array has the name "".
+    tensors: Mapping[str, Callable[[ExitStack], Tensor]]
+    are_elements: bool = False  # They are a list, in order, and not columns to choose from.
+
+
+class Format(NamedTuple):
+    kind: str
+    noun: str
+    open: Callable[[str, ExitStack], Contents]
+
+
+class Remapped(Generic[T]):
+    """A library's map of a file, made anew now and then: its pages stay resident until it goes."""
+
+    def __init__(self, open_: Callable[[], T]) -> None:
+        self._open, self._opened, self._nbytes = open_, open_(), 0
+
+    def get(self, nbytes: int = 0) -> T:
+        """Return the map, from which the caller will read `nbytes`."""
+        if self._nbytes > _MAPPED_BYTES:
+            self._opened, self._nbytes = self._open(), 0
+        self._nbytes += nbytes
+        return self._opened

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from tastore._model.dtypes import Array, DType
+from tastore._model.dtypes import Array, DType, is_text
 from tastore._model.errors import InvalidArgumentError, TensorArrayError, storage_error
 from tastore._model.rows import Block
 from tastore._model.shapes import PartialShape
@@ -13,6 +13,7 @@ from tastore._model.shapes import PartialShape
 Options = dict[str, Any]  # For `tastore.create`.
 UNNAMED = "value"  # What a column goes by if it has no name of its own.
 _LISTED_NAMES = 20
+_OBJECT_BYTES = 128  # What Python takes for each text or array, beyond its values.
 
 
 class Wanted(NamedTuple):
@@ -95,6 +96,15 @@ def in_common(first: Options, other: Options) -> Options:
         dims = zip(one, two, strict=True)
         shared["element_shape"] = tuple(dim if dim == same else None for dim, same in dims)
     return shared
+
+
+def block_bytes(block: Block) -> int:
+    """Estimate the memory that values take."""
+    if isinstance(block, list):
+        return sum(block_bytes(element) + _OBJECT_BYTES for element in block)
+    if is_text(block.dtype):
+        return sum(map(len, block.reshape(-1).tolist())) + _OBJECT_BYTES * block.size
+    return block.nbytes
 
 
 def listed(names: Iterable[str]) -> str:

@@ -114,6 +114,25 @@ def test_bfloat16_is_widened_for_numpy_and_kept_by_zarr(cli):
     assert not tastore.open("new").attrs
 
 
+@pytest.mark.parametrize("target", ["out.parquet", "out.arrow"])
+def test_bits_in_arrow_get_a_warning_and_plain_gives_numbers(cli, target):
+    values = stacked(np.array([[1.5, -2]]).astype("bfloat16"))
+    status, _, err = cli.run("export", "old", target)
+    assert (status, "bits" in err, "--plain" in err) == (0, True, True)
+    cli("import", target, "new")
+    assert_same(tastore.open("new")[:], values)
+    cli("export", "old", target, "--plain", "--force")
+    cli("import", target, "new", "--force")
+    assert_same(tastore.open("new")[:], values.astype(np.float32))
+    assert "Parquet and Arrow" in cli.fails("export", "old", "out.npy", "--plain")
+
+
+def test_a_zarr_chunk_of_long_texts_stays_small(cli):
+    tastore.create("old", "str", element_shape=()).extend(["a" * 3 * 2**20, *"bcdef"])
+    cli("export", "old", "out.zarr")
+    assert zarr.open_array("out.zarr").chunks == (2,)
+
+
 def test_text_that_numpy_would_change_is_refused(cli):
     tastore.create("old", "bytes").append(b"ends in\0")
     assert "NUL" in cli.fails("export", "old", "out.npy")

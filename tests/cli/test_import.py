@@ -45,12 +45,14 @@ def test_npy_in_any_order_and_byte_order(cli, name, dtype, order):
 
 @pytest.mark.parametrize("tile_bytes", [1, 40, 130, 200])
 @pytest.mark.parametrize("shape", [(7, 3, 5), (35, 3), (2, 50)])
-def test_fortran_order_that_spills_to_disk(cli, monkeypatch, shape, tile_bytes):
+def test_fortran_order_larger_than_a_tile(cli, monkeypatch, shape, tile_bytes):
     monkeypatch.setattr(npy_format, "_TILE_BYTES", tile_bytes)
     value = sample("int32", shape)
     np.savez_compressed("a.npz", np.asfortranarray(value))
-    cli("import", "a.npz", "new")
-    assert_same(tastore.open("new")[:], value)
+    np.save("a.npy", np.asfortranarray(value))
+    for source in ["a.npz", "a.npy"]:
+        cli("import", source, "new", "--force")
+        assert_same(tastore.open("new")[:], value)
 
 
 @pytest.mark.parametrize("shape", [(0,), (0, 3), (3, 0), (3,)])
@@ -74,6 +76,20 @@ def test_bfloat16_that_numpy_saved_as_raw_bytes_needs_its_name(cli):
     assert "--dtype" in cli.fails("import", "a.npy", "new")
     cli("import", "a.npy", "new", "--dtype", "bfloat16")
     assert_same(tastore.open("new")[:], value)
+
+
+def test_float8_e5m2_whose_name_numpy_cannot_read_back(cli):
+    value = sample("float8_e5m2", (3, 2))
+    np.save("a.npy", value)
+    cli("import", "a.npy", "new")
+    assert_same(tastore.open("new")[:], value)
+
+
+def test_arrays_saved_one_after_the_other_are_not_cut_to_the_first(cli):
+    with open("a.npy", "wb") as file:
+        np.save(file, VALUES)
+        np.save(file, VALUES)
+    assert "several arrays" in cli.fails("import", "a.npy", "new")
 
 
 def test_named_arrays_in_an_npz_are_a_choice(cli):
@@ -149,6 +165,56 @@ def test_zarr_group_is_a_choice_once_it_has_two_arrays(cli, version):
     assert "'sub/x', 'y'" in cli.fails("import", "in", "two")
     cli("import", "in", "two", "--column", "y")
     assert_same(tastore.open("two")[:] - tastore.open("one")[:], np.ones_like(VALUES))
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_zarr_zipped_from_further_up(cli, version):
+    group = zarr.open_group("data/in.zarr", mode="w", zarr_format=version)
+    group.create_array("sub/x", data=VALUES)
+    shutil.make_archive("group", "zip", ".", "data")
+    shutil.make_archive("array", "zip", "data/in.zarr/sub", "x")
+    for arguments in [["group.zip", "--column", "sub.x"], ["array.zip"]]:
+        cli("import", *arguments, "new", "--force")
+        assert_same(tastore.open("new")[:], VALUES)
+
+
+@pytest.mark.parametrize(
+    ("driver", "dtype"), [("zarr3", "bfloat16"), ("zarr", "bfloat16"), ("zarr3", "float8_e4m3fn")]
+)
+def test_small_floats_from_tensorstore_with_their_fill_value(cli, driver, dtype):
+    tensorstore = pytest.importorskip("tensorstore")
+    store = tensorstore.open(
+        {"driver": driver, "kvstore": f"file://{os.getcwd()}/in"},
+        create=True,
+        dtype=getattr(tensorstore, dtype),
+        shape=[2, 2],
+        fill_value=np.array(-3).astype(dtype),
+        chunk_layout=tensorstore.ChunkLayout(chunk_shape=[1, 2]),
+    ).result()
+    store[0].write(np.array([1.5, 2]).astype(dtype)).result()
+    cli("import", "in", "new")
+    assert_same(tastore.open("new")[:], np.array([[1.5, 2], [-3, -3]]).astype(dtype))
+
+
+def test_a_zarr_codec_that_is_not_installed_is_named_and_blocks_only_its_array(cli):
+    group = zarr.open_group("in", mode="w")
+    group.create_array("x", data=VALUES)
+    group.create_array("y", data=VALUES)
+    metadata = Path("in/y/zarr.json")
+    metadata.write_text(metadata.read_text().replace("zstd", "jpegxl"))
+    message = cli.fails("import", "in", "new", "--column", "y")
+    assert "jpegxl" in message and "damaged" not in message
+    assert "Left unread: array 'y'" in cli("import", "in", "new", "--column", "x")
+
+
+def test_more_rows_than_an_array_holds_are_refused_at_once(cli):
+    zarr.create_array("in", shape=(2**40,), chunks=(2**10,), dtype="u1")
+    assert str(2**31 - 1) in cli.fails("import", "in", "new")
+
+
+def test_a_zipped_tastore_array_is_not_taken_for_plain_zarr(cli):
+    tastore.create("in", "int8", 2, element_shape=()).write(1, 1).close()
+    assert "unzipped" in cli.fails("import", shutil.make_archive("in", "zip", "in"), "new")
 
 
 def test_a_tastore_array_is_not_taken_for_plain_zarr(cli):

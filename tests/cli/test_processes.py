@@ -115,3 +115,28 @@ def test_no_import_or_export_holds_the_whole_array():
         print(peak() - start)
     """
     assert int(run_python(code).split()[-1]) < 256
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_mapped_files_do_not_stay_in_memory():
+    torch, h5py = pytest.importorskip("torch"), pytest.importorskip("h5py")
+    pytest.importorskip("safetensors")
+    values = np.zeros((192, MIB // 8))
+    torch.save(torch.from_numpy(values), "in.pt")
+    with h5py.File("in.h5", "w") as file:
+        file.create_dataset("x", values.shape, values.dtype)
+    code = """
+        import re, h5py, safetensors, torch, tastore._exchange.files.formats
+        from tastore._cli import main
+
+        def peak():
+            return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) // 1024
+
+        start = peak()
+        assert main(["import", "in.h5", "big"]) == 0
+        assert main(["export", "big", "out.safetensors"]) == 0
+        for source in ["in.pt", "out.safetensors"]:
+            assert main(["import", source, "big", "--torch", "--force"]) == 0
+        print(peak() - start)
+    """
+    assert int(run_python(code).split()[-1]) < 128

@@ -6,12 +6,11 @@ Among rows of shape (n, 2), ``[]`` has to become (0, 2), or the elements could n
 import itertools
 from collections.abc import Iterator, Mapping
 
-from tastore._exchange.source import Batch, Piece
+from tastore._exchange.source import Batch, Piece, block_bytes
 from tastore._model.dtypes import Array
 from tastore._model.shapes import Shape
 
 _MAX_HELD_BYTES = 64 * 2**20
-_ELEMENT_BYTES = 128  # What an array object takes.
 
 
 def with_inner_lengths(
@@ -33,8 +32,8 @@ def with_inner_lengths(
     while unknown and nbytes < _MAX_HELD_BYTES and (batch := next(batches, None)):
         learn(batch)
         held.append(batch)
-        for piece in batch.pieces.values():
-            nbytes += _ELEMENT_BYTES * piece.length + sum(one.nbytes for one in piece.values)
+        for length, values, _ in batch.pieces.values():
+            nbytes += length + block_bytes(values)
     held.reverse()
     for batch in itertools.chain((held.pop() for _ in range(len(held))), batches):
         learn(batch)

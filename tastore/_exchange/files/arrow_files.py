@@ -89,6 +89,13 @@ def _partitions(folder: str, files: list[str]) -> list[dict[str, pa.Scalar]]:
 
 def table_files(folder: str, files: list[str]) -> list[str]:
     """Pick the parts of a table: by name, so that a broken one is noticed, or else by contents."""
+    # In Hugging Face's own cache, the results of map and shuffle lie beside a dataset's files.
+    datasets = {os.path.dirname(file) for file in files if file.endswith("dataset_info.json")}
+    files = [
+        file
+        for file in files
+        if os.path.dirname(file) not in datasets or not os.path.basename(file).startswith("cache-")
+    ]
     named = {file for file in files if folders.suffix_of(file) in WRITERS}
 
     def is_part(file: str) -> bool:

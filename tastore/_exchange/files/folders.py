@@ -51,7 +51,7 @@ def suffix_of(file: str) -> str:
 def data_files(folder: str) -> list[str]:
     """List what may hold data, at any depth, relative to `folder` and in natural order.
 
-    A Zarr or tastore array within it is one entry, which ends in a slash.
+    A folder that is not looked into, such as a Zarr or tastore array, ends in a slash.
     """
     with reading(folder, "a folder"):
         return list(_walk(Path(folder), "", ()))
@@ -83,7 +83,9 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
         # A broken link stays in, to be reported: skipping it would shift every later index.
         if not (folder / name).is_dir():
             yield prefix + name
-        elif name[0] != "_" or "=" in name:  # Not the workings of a job, such as _temporary.
+        elif name[0] == "_" and "=" not in name:  # The workings of a job, such as _temporary.
+            yield f"{prefix}{name}/"
+        else:
             yield from _walk(folder / name, f"{prefix}{name}/", (*above, real))
 
 

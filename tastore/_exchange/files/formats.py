@@ -81,8 +81,7 @@ def open_source(location: str, choices: Choices, opened: ExitStack) -> Source:
             return _folder_source(location, choices)
     if format_ is None:
         return arrow_files.file_source(location)
-    by_name = choices.column is not None
-    return tensor_source.file_source(location, format_, opened, choices.rows, by_name)
+    return tensor_source.file_source(location, format_, opened, choices.rows, choices.column)
 
 
 def _file_format(file: str, may_load_torch: bool) -> Format | None:

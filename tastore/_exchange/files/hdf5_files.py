@@ -70,6 +70,8 @@ def _tensor(root: Any, name: str, path: tuple[str, ...], opened: ExitStack) -> T
 
 def _plain(value: Any) -> Any:
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 

@@ -53,6 +53,15 @@ def open_tensor(stream: IO[bytes], size: int, where: str, opened: ExitStack) -> 
             f"Cannot import {where}: it is cut short. Shape {shape} of {dtype} takes {needed} "
             f"bytes, but it has {held}."
         )
+    if held > needed:
+        start = stream.tell()
+        stream.seek(start + needed)
+        if stream.read(len(MAGIC)) == MAGIC:
+            raise InvalidArgumentError(
+                f"Cannot import {where}: several arrays were saved into it, one after the other. "
+                "Save each to a file of its own, and import their folder."
+            )
+        stream.seek(start)
     if fortran_order and len(shape) > 1 and needed:
         band = max(1, _TILE_BYTES * shape[0] // needed)
         return Tensor(shape, dtype, _fortran_reader(stream, shape, dtype, opened), band)

@@ -1,6 +1,7 @@
 """Files of named arrays as a source: an element is a whole file's array, or one row of it."""
 
 import functools
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from tastore._exchange.source import (
     Source,
     Stream,
     Wanted,
+    block_bytes,
     in_common,
     listed,
     reading,
@@ -26,10 +28,8 @@ from tastore._model.casting import check_element_bytes
 from tastore._model.dtypes import DType, as_dtype, dtype_name, is_small_float, is_text
 from tastore._model.errors import DTypeError, InvalidArgumentError, ShapeError
 from tastore._model.rows import BLOCK_BYTES, BLOCK_ROWS, Block
-from tastore._model.shapes import is_full
 
 _MAX_READ_BYTES = 64 * 2**20
-_OBJECT_BYTES = 64  # What Python takes for each text or array, beyond its values.
 
 
 class _Part(NamedTuple):
@@ -47,19 +47,32 @@ def folder_source(folder: str, files: Sequence[str], format_: Format, rows: bool
     return _TensorSource(folder, format_, parts, rows)
 
 
-def file_source(file: str, format_: Format, opened: ExitStack, rows: bool, by_name: bool) -> Source:
-    """Make an element of each row; of a list of arrays, unless one is wanted `by_name`, of each."""
+def file_source(
+    file: str, format_: Format, opened: ExitStack, rows: bool, column: str | None
+) -> Source:
+    """Make an element of each row of an array, or of each array of a list.
+
+    A list is the whole file, or the arrays ``x.0``, ``x.1`` and so on if `column` is ``x``.
+    """
     with reading(file, format_.kind):
         contents = format_.open(file, opened)
 
     def part(where: str, sample: str, own: Contents) -> _Part:
         return _Part(where, sample, lambda _: own)
 
-    if by_name or not contents.are_elements:
+    tensors = contents.tensors
+    members = list(tensors) if column is None and contents.are_elements else []
+    if column is not None and column not in tensors:
+        numbered = (f"{column}.{index}" for index in itertools.count())
+        members = list(itertools.takewhile(tensors.__contains__, numbered))
+    if not members:
         return _TensorSource(file, format_, [part(file, "", contents)], rows=True)
-    members = contents.tensors.items()
-    parts = [part(f"{name} in {file}", name, Contents({"": one})) for name, one in members]
-    return _TensorSource(file, format_, parts, rows)
+    parts = [
+        part(f"{name} in {file}", name, Contents({column or "": tensors[name]})) for name in members
+    ]
+    source = _TensorSource(file, format_, parts, rows)
+    source.names |= {name: name for name in sorted(tensors.keys() - members)}
+    return source
 
 
 class _TensorSource(Source):
@@ -135,7 +148,7 @@ class _TensorSource(Source):
                         # A copy, since a process may hold only so many maps of files.
                         value = np.require(tensor.read(...), requirements="O")
                         values[name].append(value)
-                        nbytes += _nbytes(value)
+                        nbytes += block_bytes(value)
                 if nbytes >= BLOCK_BYTES or len(samples) == BLOCK_ROWS:
                     break
             if not samples:
@@ -189,9 +202,9 @@ def _row_blocks(tensor: Tensor, budget: int) -> Iterator[Block]:
         chunks = max(1, min(budget // max(1, row_bytes), BLOCK_ROWS) // height)
         return max(1, min(chunks * height, _MAX_READ_BYTES // max(1, row_bytes)))
 
-    varies = is_text(tensor.dtype) or not is_full(tail)
-    if not varies and is_full(tail):
-        step = rows_per_read(math.prod(tail) * tensor.dtype.itemsize)
+    varies = is_text(tensor.dtype) or None in tail
+    if not varies:
+        step = rows_per_read(math.prod(dim or 0 for dim in tail) * tensor.dtype.itemsize)
     while start < length:
         stop = min(length, start + step)
         if stop < length and stop // height > start // height:
@@ -199,13 +212,5 @@ def _row_blocks(tensor: Tensor, budget: int) -> Iterator[Block]:
         block = tensor.read(slice(start, stop))
         yield block
         if varies:  # Their size shows only once they are read, so each read is sized by the last.
-            step = min(4 * step, rows_per_read(_nbytes(block) // len(block)))
+            step = min(4 * step, rows_per_read(block_bytes(block) // len(block)))
         start = stop
-
-
-def _nbytes(block: Block) -> int:
-    if isinstance(block, list):
-        return sum(element.nbytes + _OBJECT_BYTES for element in block)
-    if is_text(block.dtype):
-        return sum(map(len, block.reshape(-1).tolist())) + _OBJECT_BYTES * block.size
-    return block.nbytes

@@ -18,7 +18,8 @@ from tastore._model.errors import InvalidArgumentError
 from tastore._model.extras import require
 
 
-def _load(file: str, mapped: bool) -> dict[str, Any]:
+def _load(file: str, mapped: bool) -> tuple[dict[str, Any], bool]:
+    """Return the values by their dotted names, and whether the file is a list of them."""
     torch = require("torch", "torch")
     try:
         loaded = torch.load(file, map_location="cpu", weights_only=True, mmap=mapped)
@@ -33,7 +34,8 @@ def _load(file: str, mapped: bool) -> dict[str, Any]:
                 f"Cannot import {file}: several tensors are named {name!r}. Rename them."
             )
         leaves[name] = leaf
-    return leaves
+    # A tuple is more likely features and labels.
+    return leaves, isinstance(loaded, list) and list(leaves) == list(map(str, range(len(loaded))))
 
 
 def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
@@ -46,30 +48,35 @@ def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         yield from _leaves(item, (*path, str(key)))
 
 
-def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else np.isscalar(value)
+def _is_plain(value: list[Any] | tuple[Any, ...]) -> bool:
+    """Tell whether lists hold only Python's numbers or texts, and are even enough for an array."""
+    items = list(value)
+    while items and all(isinstance(item, list | tuple) for item in items):
+        if len(set(map(len, items))) > 1:
+            return False
+        items = [inner for item in items for inner in item]
+    return all(map(np.isscalar, items))
 
 
 def _open(file: str, opened: ExitStack) -> Contents:
     mapped = zipfile.is_zipfile(file)  # PyTorch before 1.6 wrote files that load only whole.
-    leaves = Remapped(functools.partial(_load, file, mapped))
+    loaded = Remapped(functools.partial(_load, file, mapped))
 
     def tensor(name: str, opened: ExitStack) -> Tensor:
-        leaf = leaves.get()[name]
+        leaf = loaded.get()[0][name]
         if not hasattr(leaf, "dtype"):  # A label, a text, or a list of such.
             plain = np.asarray(leaf)
             exact = np.array(leaf, object) if plain.dtype.kind in "SU" else plain  # Keeps NULs.
             return Tensor(plain.shape, plain.dtype, exact.__getitem__)
 
         def read(key: Key) -> Array:
-            part = leaves.get()[name][key]
-            leaves.get(part.nbytes if mapped else 0)
+            part = loaded.get()[0][name][key]
+            loaded.get(part.nbytes if mapped else 0)
             return to_numpy(part)
 
         return Tensor(tuple(leaf.shape), as_dtype(leaf.dtype), read)
 
-    names = list(leaves.get())
-    is_list = bool(names) and names == list(map(str, range(len(names))))
+    names, is_list = loaded.get()
     return Contents({name: functools.partial(tensor, name) for name in names}, is_list)
 
 

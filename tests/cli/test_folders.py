@@ -1,0 +1,176 @@
+"""Folders as tools write them: all of their data, or a refusal, and an account of the rest."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import tastore
+from tests.exchange.test_arrow_import import listed
+from tests.support import assert_all_same, assert_same
+
+X = np.arange(12, dtype=np.float32).reshape(4, 3)
+
+
+def write_parts(*columns):
+    shutil.rmtree("in", ignore_errors=True)
+    os.mkdir("in")
+    for number, column in enumerate(columns):
+        table = column if isinstance(column, pa.Table) else pa.table({"e": column})
+        pq.write_table(table, f"in/{number}.parquet")
+
+
+def save_named(file, **arrays):
+    if file.endswith(".npz"):
+        np.savez(file, **arrays)
+    elif file.endswith(".safetensors"):
+        pytest.importorskip("safetensors.numpy").save_file(arrays, file)
+    else:
+        with pytest.importorskip("h5py").File(file, "w") as root:
+            root.update(arrays)
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors", ".h5"])
+def test_a_file_is_an_element_or_with_rows_many(cli, suffix):
+    os.mkdir("in")
+    save_named(f"in/shard-10{suffix}", x=X[3:], size=np.array(8), late=X)
+    save_named(f"in/shard-9{suffix}", x=X[:3], size=np.array(7))
+    assert "'size', 'x' with --column" in cli.fails("import", "in", "new")
+    assert "'size', 'late'" in cli("import", "in", "files", "--column", "x")
+    assert_all_same(tastore.open("files"), [X[:3], X[3:]])
+    cli("import", "in", "sizes", "--column", "size")
+    assert tastore.open("sizes")[:].tolist() == [7, 8]
+    cli("import", "in", "rows", "--column", "x", "--rows")
+    assert_same(tastore.open("rows")[:], X)
+    save_named(f"in/stats{suffix}", mean=X)
+    message = cli.fails("import", "in", "new", "--column", "x")
+    assert f"stats{suffix}: it has no" in message and "'mean'" in message
+
+
+def test_rows_of_npy_shards_that_differ_in_width_are_ragged(cli):
+    os.mkdir("in")
+    for number, shard in enumerate([X[:1], X[:0], X[1:, :2]]):
+        np.save(f"in/{number}.npy", shard)
+    cli("import", "in", "new", "--rows")
+    assert_all_same(tastore.open("new"), [X[0], *X[1:, :2]])
+
+
+def test_samples_in_subfolders_are_read_or_reported(cli):
+    for name, value in zip(["cats/2", "cats/10", "dogs/1"], X, strict=False):
+        Path("in", name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(f"in/{name}.npy", value)
+    os.symlink("..", "in/dogs/up")
+    cli("import", "in", "nested")
+    assert_same(tastore.open("nested")[:], X[:3])
+    np.save("in/top.npy", X[3])
+    assert "'cats/2.npy', 'cats/10.npy', 'dogs/1.npy'" in cli("import", "in", "top")
+    assert_same(tastore.open("top")[:], X[3:])
+
+
+def test_the_column_picks_among_kinds_of_file(cli):
+    write_parts([1, 2])
+    np.savez("in/0.npz", latents=X)
+    assert "unread in the folder: '0.parquet'" in cli("import", "in", "new", "--column", "latents")
+    assert_same(tastore.open("new")[0], X)
+
+
+def test_partitions_with_a_file_on_top_and_parts_of_any_name(cli):
+    table = pa.table({"k": [2, 10, 10, None], "city": ["a b"] * 4, "e": X.tolist()})
+    pq.write_to_dataset(table, "in", partition_cols=["k", "city"], basename_template="000{i}_0")
+    pq.write_table(pa.table({"e": [[-1.0]]}), "in/late.snappy.parquet")
+    shutil.copy("in/late.snappy.parquet", "in/late.snappy.parquet.bak")
+    os.mkdir("in/_temporary")
+    for stray in ["_metadata", "_temporary/0.parquet"]:
+        shutil.copy("in/late.snappy.parquet", f"in/{stray}")
+    for _ in range(2):  # The second time, the first result lies in the folder.
+        said = cli("import", "in", "in/new", "--force")
+        assert listed(tastore.open("in/new")) == [*X.tolist(), [-1]]
+    assert "Took column 'e'" in said and "parquet.bak" in said and "'k', 'city'" in said
+    cli("import", "in", "k", "--column", "k")
+    assert listed(tastore.open("k")) == [2, 10, 10, None, None]
+    with pytest.warns(RuntimeWarning, match="parquet.bak"):
+        assert listed(tastore.from_arrow("in", "city", "city")) == ["a b"] * 4 + [None]
+
+
+def test_a_saved_hugging_face_dataset_is_what_its_state_lists(cli):
+    datasets = pytest.importorskip("datasets")
+    datasets.disable_progress_bars()
+    data = datasets.Dataset.from_dict({"emb": X.tolist()})
+    data.save_to_disk("in", num_shards=4)
+    data.select([3, 1, 0]).save_to_disk("in", num_shards=2)
+    datasets.load_from_disk("in").map(lambda row: {"emb": [-value for value in row["emb"]]})
+    cli("import", "in", "new")
+    assert listed(tastore.open("new")) == X[[3, 1, 0]].tolist()
+    assert listed(tastore.from_arrow("in", "other")) == X[[3, 1, 0]].tolist()
+    datasets.DatasetDict(train=data, test=data).save_to_disk("splits")
+    assert "'train', 'test'" in cli.fails("import", "splits", "none")
+    os.remove("in/data-00001-of-00002.arrow")
+    assert "00001-of-00002" in cli.fails("import", "in", "none")
+
+
+def test_results_in_hugging_faces_cache_are_not_rows(cli):
+    write_parts([1])
+    Path("in/dataset_info.json").write_text("{}")
+    shutil.copy("in/0.parquet", "in/cache-1f.arrow")
+    assert "cache-1f.arrow" in cli("import", "in", "new")
+    assert len(tastore.open("new")) == 1
+
+
+def test_a_table_with_a_log_of_deleted_rows_is_refused(cli):
+    write_parts([1])
+    os.mkdir("in/_delta_log")
+    assert "Delta Lake" in cli.fails("import", "in", "new")
+
+
+def test_a_broken_part_or_one_without_the_column_is_named(cli):
+    write_parts([[1]], pa.table({"other": [1]}))
+    assert "1.parquet: it has no column 'e'" in cli.fails("import", "in", "new")
+    Path("in/1.parquet").write_bytes(b"")
+    assert "1.parquet" in cli.fails("import", "in", "new")
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        pa.array([[0.1]], pa.large_list(pa.float64())),
+        pa.array([[1.5, 2]], pa.list_(pa.field("element", pa.float32(), nullable=False), 2)),
+        pa.array([[7]], pa.list_(pa.int16())),
+        pa.array([[]]),
+        pa.array([None]),
+        pa.array([], pa.string()),
+    ],
+    ids=lambda column: str(column.type),
+)
+def test_parts_whose_types_differ_but_agree(cli, other):
+    usual = pa.array(X.tolist(), pa.list_(pa.float32(), 3))
+    for parts in ([usual, other], [other, usual]):
+        write_parts(*parts)
+        cli("import", "in", "new", "--force")
+        assert listed(tastore.open("new")) == parts[0].to_pylist() + parts[1].to_pylist()
+
+
+def test_parts_that_no_type_holds_exactly_need_a_choice(cli):
+    write_parts([2**53 + 1], [0.5])
+    assert "int64 and float64. Choose one type with --dtype" in cli.fails("import", "in", "new")
+    cli("import", "in", "new", "--dtype", "float64")
+    assert listed(tastore.open("new")) == [2**53, 0.5]
+
+
+def test_each_part_is_read_by_its_own_tastore_metadata(cli):
+    def export(dtype, value, **attrs):
+        options = {"element_shape": np.shape(value), "attrs": attrs, "if_exists": "replace"}
+        return pa.table(tastore.create("old", dtype, **options).write(0, value))
+
+    write_parts(
+        export("bfloat16", [1.5, 2], model="a", host=0),
+        export("uint16", [1, 2], model="a", host=1),
+        export("float8_e5m2", [0.5], model="a"),
+    )
+    cli("import", "in", "new")
+    ta = tastore.open("new")
+    assert (ta.dtype, ta.element_shape, dict(ta.attrs)) == (np.float32, (None,), {"model": "a"})
+    assert listed(ta) == [[1.5, 2], [1, 2], [0.5]]

@@ -1,0 +1,73 @@
+"""Several columns at once: sources stream them aligned, and exports write them side by side."""
+
+from contextlib import ExitStack
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zarr
+
+import tastore
+from tastore._exchange.files.exports import export_file
+from tastore._exchange.files.formats import Choices, open_source
+from tastore._exchange.source import Wanted
+from tests.support import assert_same
+
+X = np.arange(40_000 * 2).reshape(-1, 2)
+TEXTS = list(map(str, range(len(X))))
+
+
+def read_all(location, names):
+    columns, samples = {name: [] for name in names}, []
+    with ExitStack() as opened:
+        source = open_source(str(location), Choices(), opened)
+        assert sorted(source.names) == sorted(names)
+        for batch in source.read(dict.fromkeys(names, Wanted())).batches:
+            assert len({piece.length for piece in batch.pieces.values()}) == 1
+            samples += batch.samples or []
+            for name, piece in batch.pieces.items():
+                columns[name] += [np.asarray(value).tolist() for value in piece.values]
+    return list(columns.values()), samples
+
+
+def test_arrays_of_different_chunks_stream_in_step(path):
+    group = zarr.open_group(path, mode="w")
+    group.create_array("obs/x", data=X, chunks=(7_000, 2))
+    group.create_array("text", data=np.array(TEXTS, "T"), chunks=(9_999,))
+    assert read_all(path, ["obs.x", "text"]) == ([X.tolist(), TEXTS], [])
+    group.create_array("short", data=X[:5])
+    with pytest.raises(tastore.InvalidArgumentError, match="'short': 5"):
+        read_all(path, ["obs.x", "text", "short"])
+
+
+def test_members_and_partitions_stream_in_step(path):
+    table = pa.table({"k": [1, 2], "obs": [{"a": [], "b": "x"}, {"a": [[1]], "b": "y"}]})
+    pq.write_to_dataset(table, path, partition_cols=["k"])
+    assert read_all(path, ["k", "obs.a", "obs.b"])[0] == [[1, 2], [[], [[1]]], ["x", "y"]]
+
+
+def test_samples_come_with_their_files_names(path):
+    (path / "cats").mkdir(parents=True)
+    for number in (10, 9):
+        np.savez(path / f"cats/v1.{number}.npz", x=X[number], y=number)
+    expected = [X[9:11].tolist(), [9, 10]], ["cats/v1.9", "cats/v1.10"]
+    assert read_all(path, ["x", "y"]) == expected
+
+
+def test_several_arrays_export_side_by_side(tmp_path):
+    safetensors = pytest.importorskip("safetensors.numpy")
+    arrays = {
+        "flag": tastore.TensorArray("bool", 3).unstack([True, False, True]),
+        "x": tastore.TensorArray("int64", 3).unstack(X[:3]),
+    }
+    options = {"force": False, "progress": False}
+    export_file(arrays, 3, str(tmp_path / "a.parquet"), plain=True, **options)
+    table = pq.ParquetFile(tmp_path / "a.parquet").read()
+    assert table.to_pydict() == {"flag": [True, False, True], "x": X[:3].tolist()}
+    export_file(arrays, 3, str(tmp_path / "a.safetensors"), plain=False, **options)
+    loaded = safetensors.load_file(tmp_path / "a.safetensors")
+    assert_same(loaded["x"], X[:3])
+    assert loaded["flag"].tolist() == [True, False, True]
+    with pytest.raises(tastore.InvalidArgumentError, match="holds one array"):
+        export_file(arrays, 3, str(tmp_path / "a.npy"), plain=False, **options)

@@ -60,7 +60,7 @@ def verify(arguments: Namespace) -> int:
 
 
 def import_(arguments: Namespace) -> int:
-    from tastore._exchange.files import formats  # Zarr and Parquet are slow to import.
+    from tastore._exchange.files import formats  # Parquet is slow to import.
 
     choices = formats.Choices(arguments.column, arguments.rows, arguments.torch)
     ta, notes = formats.import_file(

@@ -1,6 +1,7 @@
 """One column of a source as a new array."""
 
 import warnings
+from contextlib import closing
 from typing import Any
 
 from tastore._array import assembly
@@ -36,6 +37,7 @@ def import_array(
     with (
         assembly.appending(path, defaults | options, if_exists, storage_options) as target,
         progress_bar(progress, "Importing", stream.length) as advance,
+        closing(stream.batches),  # Before the caller closes files that a thread may be reading.
     ):
         for batch in stream.batches:
             target.add(*batch.pieces[name])

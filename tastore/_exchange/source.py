@@ -1,7 +1,7 @@
 """What every import reads from: named columns, of which any set streams in aligned blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 class Stream(NamedTuple):
     options: dict[str, Options]  # For each column, the array that suits it.
     length: int | None  # None if that is known only at the end.
-    batches: Iterator[Batch]
+    batches: Generator[Batch, None, None]
 
 
 class Source(ABC):

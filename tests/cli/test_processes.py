@@ -132,6 +132,7 @@ def test_mapped_files_do_not_stay_in_memory():
         def peak():
             return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) // 1024
 
+        assert main(["import", "in.npy", "small"]) == 0  # For the modules that load on use.
         start = peak()
         assert main(["import", "in.h5", "big"]) == 0
         assert main(["export", "big", "out.safetensors"]) == 0

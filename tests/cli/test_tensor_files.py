@@ -122,12 +122,14 @@ def test_hdf5_variable_lengths_texts_and_compounds(cli, h5py):
         inner = [("xy", "f4", 2), ("on", "?")]
         file["table"] = np.array([(7, ([1, 2], True))], [("id", "i8"), ("pose", inner)])
         file["pointers"] = np.array([ragged.ref], h5py.ref_dtype)
+        file.create_dataset("swapped", (1,), h5py.vlen_dtype(">i4"))
     expected = {"ragged": rows, "texts": ["né", ""], "codes": [b"a", b"bc"]}
     for column, values in (expected | {"table.id": [7], "table.pose.xy": [[1, 2]]}).items():
         cli("import", "in.h5", column, "--column", column)
         assert [element.tolist() for element in tastore.open(column)] == values
     assert tastore.open("ragged").element_shape == (None,)
     assert "'pointers'" in cli.fails("import", "in.h5", "new", "--column", "pointers")
+    assert "big-endian" in cli.fails("import", "in.h5", "new", "--column", "swapped")
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -151,6 +153,11 @@ def test_a_list_of_tensors_is_elements_or_batches_and_a_tuple_is_a_choice(cli, t
     cli("import", "list.pt", "rows", "--torch", "--rows")
     assert_same(tastore.open("rows")[:], VALUES)
     assert "'0', '1' with --column" in cli.fails("import", "tuple.pt", "new", "--torch")
+
+
+def test_a_sparse_tensor_is_explained(cli, torch):
+    torch.save(torch.eye(2).to_sparse(), "a.pt")
+    assert "to_dense()" in cli.fails("import", "a.pt", "new", "--torch")
 
 
 def test_torch_never_runs_what_a_file_asks_for(cli, torch):

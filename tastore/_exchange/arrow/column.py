@@ -75,7 +75,7 @@ class Column:
             raise DTypeError(
                 f"Cannot import {self._where}: its values are {type_}. "
                 + (
-                    "Name one member of it, as in column.member, or cast it to lists."
+                    "Name a member of a struct, as in column.member, and cast a map first."
                     if pa.types.is_nested(type_)
                     else "Name a type that Arrow can cast them to with dtype=."
                 )

@@ -4,7 +4,7 @@ Among rows of shape (n, 2), ``[]`` has to become (0, 2), or the elements could n
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 
 from tastore._exchange.source import Batch, Piece, block_bytes
 from tastore._model.dtypes import Array
@@ -15,7 +15,7 @@ _MAX_HELD_BYTES = 64 * 2**20
 
 def with_inner_lengths(
     batches: Iterator[Batch], declared: Mapping[str, tuple[int | None, ...]]
-) -> Iterator[Batch]:
+) -> Generator[Batch, None, None]:
     """Give these columns' empty rows the lengths of the first row that shows them."""
     shown = {name: tuple(dim or 0 for dim in shape) for name, shape in declared.items()}
     unknown = {name for name, shape in declared.items() if None in shape[1:]}

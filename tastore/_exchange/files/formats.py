@@ -16,7 +16,6 @@ from tastore._exchange.files.numpy_files import NPY, NPZ, is_npy_name
 from tastore._exchange.files.safetensors_files import SAFETENSORS, is_safetensors
 from tastore._exchange.files.tensors import Format
 from tastore._exchange.files.torch_files import TORCH
-from tastore._exchange.files.zarr_files import ZARR
 from tastore._exchange.importing import import_array
 from tastore._exchange.source import Source, listed, no_columns, pickled, reading
 from tastore._model.errors import InvalidArgumentError
@@ -76,12 +75,18 @@ def open_source(location: str, choices: Choices, opened: ExitStack) -> Source:
         if not os.path.isdir(location):
             format_ = _file_format(location, choices.torch)
         elif ZARR_MARKS.intersection(os.listdir(location)):
-            format_ = ZARR
+            format_ = _zarr()
         else:
             return _folder_source(location, choices)
     if format_ is None:
         return arrow_files.file_source(location)
     return tensor_source.file_source(location, format_, opened, choices.rows, choices.column)
+
+
+def _zarr() -> Format:
+    from tastore._exchange.files.zarr_files import ZARR  # It is slow to import.
+
+    return ZARR
 
 
 def _file_format(file: str, may_load_torch: bool) -> Format | None:
@@ -97,11 +102,11 @@ def _file_format(file: str, may_load_torch: bool) -> Format | None:
         with reading(file, "a zip archive"), zipfile.ZipFile(file) as archive:
             names = archive.namelist()
         if ZARR_MARKS.intersection(names):
-            return ZARR
+            return _zarr()
         if any(map(is_npy_name, names)):
             return NPZ
         if not any(name.endswith(".pkl") for name in names):
-            return ZARR if ZARR_MARKS.intersection(map(os.path.basename, names)) else NPZ
+            return _zarr() if ZARR_MARKS.intersection(map(os.path.basename, names)) else NPZ
     if head.startswith((_ZIP_MAGIC, *npy_format.PICKLE_MAGICS)):
         if not may_load_torch:
             raise pickled(file, _TORCH_ADVICE)

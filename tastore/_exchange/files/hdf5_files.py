@@ -9,6 +9,7 @@ import numpy as np
 
 from tastore._exchange.files.tensors import Contents, Format, Key, Tensor
 from tastore._model.dtypes import BYTES, STR, DType
+from tastore._model.errors import DTypeError
 from tastore._model.extras import require
 from tastore._model.rows import Block
 
@@ -54,6 +55,11 @@ def _tensor(root: Any, name: str, path: tuple[str, ...], opened: ExitStack) -> T
         dtype, varying = STR if text.encoding == "utf-8" else BYTES, None
     elif varying is not None:
         shape, dtype = (*shape, None), np.dtype(varying)
+        if not dtype.isnative:
+            raise DTypeError(
+                f"Cannot import dataset {name!r} of {root.filename}: h5py misreads big-endian "
+                "values of variable length. Write them little-endian."
+            )
 
     def read(key: Key) -> Block:
         values = (dataset.fields(list(path[:1])) if path else dataset)[key]

@@ -4,7 +4,8 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -120,11 +121,14 @@ class _TensorSource(Source):
                 options[name] = in_common(options[name], own)
         return Stream(options, length, (self._rows if self._by_rows else self._samples)(wanted))
 
-    def _rows(self, wanted: Mapping[str, Wanted]) -> Iterator[Batch]:
+    def _rows(self, wanted: Mapping[str, Wanted]) -> Generator[Batch, None, None]:
         for part in self._parts:
-            with self._opened(part, wanted) as tensors:
+            with self._opened(part, wanted) as tensors, ThreadPoolExecutor(1) as reader:
                 budget = BLOCK_BYTES // len(tensors)
-                streams = {name: _row_blocks(tensor, budget) for name, tensor in tensors.items()}
+                streams = {
+                    name: _read_ahead(_row_blocks(tensor, budget), reader)
+                    for name, tensor in tensors.items()
+                }
                 held: dict[str, Block] = {name: [] for name in tensors}
                 left = _row_count(tensors, part.where)
                 while left:
@@ -136,7 +140,7 @@ class _TensorSource(Source):
                     yield Batch({name: Piece(count, block[:count]) for name, block in held.items()})
                     held, left = {name: block[count:] for name, block in held.items()}, left - count
 
-    def _samples(self, wanted: Mapping[str, Wanted]) -> Iterator[Batch]:
+    def _samples(self, wanted: Mapping[str, Wanted]) -> Generator[Batch, None, None]:
         parts = iter(self._parts)
         while True:
             values: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
@@ -191,6 +195,18 @@ def _row_count(tensors: Mapping[str, Tensor], where: str) -> int:
             "Choose some of one length."
         )
     return max(counts.values())
+
+
+def _read_ahead(blocks: Iterator[Block], reader: ThreadPoolExecutor) -> Iterator[Block]:
+    """Read the next block while the last is being written."""
+
+    def read() -> Block | None:
+        return next(blocks, None)
+
+    coming = reader.submit(read)
+    while (block := coming.result()) is not None:
+        coming = reader.submit(read)
+        yield block
 
 
 def _row_blocks(tensor: Tensor, budget: int) -> Iterator[Block]:

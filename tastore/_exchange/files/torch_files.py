@@ -14,7 +14,7 @@ from tastore._exchange.files.tensors import Contents, Format, Key, Remapped, Ten
 from tastore._exchange.source import pickled
 from tastore._model.casting import to_numpy
 from tastore._model.dtypes import Array, as_dtype
-from tastore._model.errors import InvalidArgumentError
+from tastore._model.errors import DTypeError, InvalidArgumentError
 from tastore._model.extras import require
 
 
@@ -68,6 +68,11 @@ def _open(file: str, opened: ExitStack) -> Contents:
             plain = np.asarray(leaf)
             exact = np.array(leaf, object) if plain.dtype.kind in "SU" else plain  # Keeps NULs.
             return Tensor(plain.shape, plain.dtype, exact.__getitem__)
+        if leaf.is_nested or str(leaf.layout) != "torch.strided":
+            raise DTypeError(
+                f"Cannot import {f'tensor {name!r} of ' if name else ''}{file}: it is sparse or "
+                "nested. Save its to_dense(), or the list of its unbind()."
+            )
 
         def read(key: Key) -> Array:
             part = loaded.get()[0][name][key]

@@ -89,14 +89,23 @@ class ShardWriter:
     It is a plain class, since Dask would look inside a tuple or a dataclass.
     """
 
-    def __init__(self, destination: Destination, where: str, manifest: Manifest, header: Header) -> None:
-        self._destination, self._where, self._manifest, self._header = destination, where, manifest, header
+    def __init__(
+        self, destination: Destination, where: str, manifest: Manifest, header: Header
+    ) -> None:
+        self._destination, self._where, self._manifest, self._header = (
+            destination,
+            where,
+            manifest,
+            header,
+        )
         self.shard_length = Geometry(manifest, header.element_shape).per_shard
 
     def write(self, indices: range, values: Any) -> None:
         """Cast and write all that the shards of `indices` will hold. It may be repeated."""
         converted = as_values(values, self._manifest.dtype, self._where)
-        with building.drafting(self._destination, self._where, self._manifest, self._header) as draft:
+        with building.drafting(
+            self._destination, self._where, self._manifest, self._header
+        ) as draft:
             draft.store.change(put_many, draft, indices, converted)
 
 
@@ -111,7 +120,9 @@ class SharedArray:
         self, options: dict[str, Any], count: int, first_shape: Shape | None
     ) -> Iterator[ShardWriter]:
         """Yield the writer, with which the block must write the first `count` elements."""
-        manifest = dataclasses.replace(new_manifest(self._where, **options), uuid=self._destination.uuid)
+        manifest = dataclasses.replace(
+            new_manifest(self._where, **options), uuid=self._destination.uuid
+        )
         shape = manifest.element_shape
         if first_shape is not None:
             put.check_shape(self._where, 0, first_shape, shape)
@@ -120,7 +131,9 @@ class SharedArray:
         writer = ShardWriter(self._destination, self._where, manifest, Header(shape))
         yield writer
         shards = ListedShards.of(range(-(-count // writer.shard_length)))
-        self._destination.commit(root_files(manifest, Base(manifest.size, [Header(shape)], [shards])))
+        self._destination.commit(
+            root_files(manifest, Base(manifest.size, [Header(shape)], [shards]))
+        )
 
 
 @contextmanager

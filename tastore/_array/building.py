@@ -1,7 +1,7 @@
 """Building an array out of sight, so that it appears whole or not at all."""
 
-import operator
 import dataclasses
+import operator
 import os
 import tempfile
 from collections.abc import Iterator

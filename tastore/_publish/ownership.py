@@ -10,10 +10,10 @@ from collections.abc import Collection, Sequence
 
 from tastore._folders.objects.claim import CLAIM, Claim
 from tastore._folders.objects.folder import RemoteFolder
+from tastore._folders.recognition import find_manifest, has_log
 from tastore._format.manifest import ARRAY_LOG, MANIFEST, RECORDS_LOG
 from tastore._format.zarr import ZARR_JSON
 from tastore._model.errors import ArrayNotFoundError, CorruptionError, NotAnArrayError
-from tastore._folders.recognition import find_manifest, has_log
 
 PLAIN = ("",)
 

@@ -1,6 +1,5 @@
 """The ops of ``tf.TensorArray`` on NumPy values, in terms of a `tastore.TensorArray`."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from tastore._model.dtypes import Array
 from tastore._model.errors import ShapeError, UnwrittenError
 from tastore._model.shapes import PartialShape
 from tastore._rules import put, take
-from tastore._rules.arguments import as_int, as_ints, extremes
+from tastore._rules.arguments import as_int, as_ints
 
 
 class Touched(NamedTuple):
@@ -95,7 +94,7 @@ class Elements:
 
     def _scatter(self, array: TensorArray, indices: Any, values: Any) -> None:
         if self._overwrites:
-            _scatter_replacing(array, indices, values)
+            array.scatter(indices, values, replace=True)
         else:
             array.scatter(indices, values)
 
@@ -106,24 +105,3 @@ class Elements:
                 "first axis. To store one element, use write."
             )
         return value
-
-
-def _scatter_replacing(array: TensorArray, indices: Any, values: Any) -> None:
-    """Scatter over whatever is there. Of repeated indices the last wins."""
-    where = name_of(array)
-    indices = as_ints(indices, "indices", where)
-    put.check_row_count(where, len(indices), len(values))
-    if not len(indices):
-        array.scatter(indices, values)
-        return
-    # Everything is checked first, so that a refused op changes nothing.
-    for index in extremes(indices):
-        put.check_index(where, index, len(array), array.dynamic_size, has_gradients=False)
-    for shape in {np.shape(value) for value in values}:
-        put.check_shape(where, None, shape, array.element_shape)
-    for index, value in zip(indices.tolist(), values, strict=True):
-        array.replace(index, value)
-
-
-def _row_size(value: Any) -> int:
-    return math.prod(np.shape(value)[1:])

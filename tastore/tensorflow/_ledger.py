@@ -23,7 +23,6 @@ from tastore._model.dtypes import Array, DType
 from tastore._model.errors import UnimplementedError
 from tastore._model.indices import groups
 from tastore._model.locations import PathLike
-from tastore._model.rows import groups
 from tastore.tensorflow._receipt import Receipt
 
 TOKEN_LENGTH = 4

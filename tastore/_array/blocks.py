@@ -20,6 +20,7 @@ from tastore._folders.objects.folder import RemoteFolder
 from tastore._model.dtypes import Array
 from tastore._model.entries import WRITTEN, ZERO
 from tastore._model.indices import Block, Indices
+from tastore._platform.system import drop_pages
 from tastore._publish.lifecycle import is_array
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "compression_of",
     "describe",
     "disk_bytes",
+    "drop_pages",
     "is_array",
     "is_flushed",
     "is_writable",

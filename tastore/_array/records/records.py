@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
-from typing import Any, NoReturn, Self, cast
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 from tastore._array import indexing, inspection, opening, row_batches, streaming
 from tastore._array.attrs import Attrs
@@ -21,6 +21,10 @@ from tastore._model.fields import Field
 from tastore._model.indices import Indices
 from tastore._model.locations import StorageOptions, is_url
 from tastore._rules.arguments import as_indices, as_int, as_one_or_more
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import zarr
 
 
 class Records:
@@ -336,6 +340,28 @@ class Records:
         """Return those of `keys` that no record has, in the given order."""
         given, indices = self._find(keys)
         return [key for key, index in zip(given, indices.tolist(), strict=True) if index < 0]
+
+    # Exchange. Those modules build on this class, so they are imported on use.
+
+    def to_zarr(self) -> "zarr.Group":
+        """Return the fields as a read-only Zarr group. A writable handle flushes first."""
+        from tastore._exchange.zarr import to_zarr_group
+
+        return to_zarr_group(self)
+
+    def to_arrow(self, *, plain: bool = False) -> "pa.RecordBatchReader":
+        """Stream a table with a column for each field; unwritten and cleared records are null."""
+        from tastore._exchange.arrow.convert import records_to_arrow
+
+        return records_to_arrow(self, plain)
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return self.to_arrow().__arrow_c_stream__(requested_schema)
+
+    def _repr_html_(self) -> str:
+        from tastore._exchange.summary import summary_html
+
+        return summary_html(self)
 
     def __repr__(self) -> str:
         try:

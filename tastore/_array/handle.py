@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from tastore._array.index_set import IndexSet
-from tastore._engine.store import Store
+from tastore._engine.store import QuickWrite, Store
 from tastore._engine.view import View
 from tastore._model.dtypes import Array
 from tastore._model.entries import Header
@@ -65,6 +65,8 @@ class Handle:
         self.memory: dict[Any, Any] = {}
         # The kernel's own read of one element. It gives None for all that needs a closer look.
         self.read_quickly: Callable[[int], Array | None] = _no_quick_read
+        # Likewise its write of one element, with the header that it was made for.
+        self.quick_write: tuple[Header, QuickWrite] | None = None
         self._last_header = store.last_view.of(self.number).header
 
     @property
@@ -132,7 +134,8 @@ class Handle:
         store = self.store
         if self.writable:
             how(store)
-            self.read_quickly = _no_quick_read  # Or it would keep the old log's space.
+            if how is Store.flush:  # Or they would keep the old log's space.
+                self.read_quickly, self.quick_write = _no_quick_read, None
             for gradient in list(self.gradients.values()):
                 with suppress(ArrayNotFoundError, ClosedError):  # Dropped or closed since.
                     gradient.save(how)
@@ -154,5 +157,5 @@ class Handle:
         finally:
             self._last_header = store.last_view.of(self.number).header
             self.open_store = self.scratch = None
-            self.read_quickly = _no_quick_read
+            self.read_quickly, self.quick_write = _no_quick_read, None
             self.gradients, self.memory = {}, {}

@@ -20,7 +20,6 @@ from tastore._array import (
 from tastore._array.attrs import Attrs
 from tastore._array.handle import Handle
 from tastore._engine.store import Store
-from tastore._model.casting import convert
 from tastore._model.dtypes import Array, DType, dtype_name
 from tastore._model.errors import (
     ArrayNotFoundError,
@@ -164,7 +163,9 @@ class TensorArray:
         InvalidArgumentError
             If the value's shape does not fit, or a cast would lose more than rounding.
         """
-        self._put(index, value, replacing=False)
+        if type(index) is not int:
+            index = as_int(index, "index", self._handle.where)
+        writing.write(self._handle, index, value, False)
         return self
 
     def scatter(
@@ -282,7 +283,7 @@ class TensorArray:
 
     def append(self, value: Any) -> int:
         """Write a new last element and return its index. Many processes may append at once."""
-        return self._put(None, value, replacing=False, appending=True)
+        return writing.write(self._handle, None, value, False)
 
     def extend(self, values: Any, *, progress: bool = False, lengths: Any = None) -> range:
         """`scatter` at the end, in one op. Return the elements' consecutive indices."""
@@ -290,7 +291,7 @@ class TensorArray:
 
     def replace(self, index: Any, value: Any) -> Self:
         """Write an element whatever its state. Readers see the old value or the new one."""
-        self._put(index, value, replacing=True)
+        writing.write(self._handle, as_int(index, "index", self._handle.where), value, True)
         return self
 
     def clear(self, indices: Any) -> Self:
@@ -545,14 +546,6 @@ class TensorArray:
         _ = handle.store  # Raises if it is closed.
         mode = "r+" if handle.writable else "r"
         return _reopen, (handle.location, mode, handle.storage_options, handle.uuid)
-
-    def _put(self, index: Any, value: Any, replacing: bool, appending: bool = False) -> int:
-        handle = self._handle
-        store = handle.writable_store
-        if type(index) is not int and not appending:
-            index = as_int(index, "index", handle.where)
-        element = convert(value, handle.manifest.dtype, handle.where)
-        return store.change(writing.put_one, handle, index, element, replacing)
 
     def _put_many(
         self,

@@ -9,11 +9,13 @@ from tastore._array.handle import Handle
 from tastore._array.values import Pieces, Source, Values, as_values, kept
 from tastore._engine.transaction import Transaction
 from tastore._engine.view import View
+from tastore._model.casting import convert
 from tastore._model.dtypes import Array
 from tastore._model.entries import DAMAGED, UNWRITTEN, WRITTEN, Header, has_value
 from tastore._model.errors import InvalidArgumentError
 from tastore._model.extras import progress_bar
 from tastore._model.indices import Indices, as_index_array, index_blocks
+from tastore._model.limits import MAX_SIZE
 from tastore._model.shapes import Shape
 from tastore._rules import put, take
 from tastore._rules.arguments import as_ints, extremes, first_repeat, last_of_each
@@ -39,8 +41,26 @@ def values_for(handle: Handle, value: Any, lengths: Any = None) -> Values:
     )
 
 
-def put_one(view: View, handle: Handle, index: int | None, value: Array, replacing: bool) -> int:
+def write(handle: Handle, index: int | None, value: Any, replacing: bool) -> int:
     """Write one element, at the end if `index` is None, and return its index."""
+    quick = handle.quick_write
+    if quick is None or handle.already_read.pages:
+        store = handle.writable_store
+        element = convert(value, handle.manifest.dtype, handle.where)
+        return store.change(_put_one, handle, index, element, replacing)
+    header, write_quickly = quick
+    element = convert(value, handle.manifest.dtype, handle.where)
+    if element.shape != header.element_shape:
+        header_after(handle, header, index, element.shape)
+    try:
+        if (done := write_quickly(index, element, replacing)) is not None:
+            return done
+    except OSError:
+        pass  # It took no effect. The general way cleans up, and meets it again or makes room.
+    return handle.store.change(_put_one, handle, index, element, replacing)
+
+
+def _put_one(view: View, handle: Handle, index: int | None, value: Array, replacing: bool) -> int:
     size = view.size
     if index is None:
         index = size
@@ -62,6 +82,9 @@ def put_one(view: View, handle: Handle, index: int | None, value: Array, replaci
     transaction.commit(index + 1)
     if replacing and handle.already_read.pages:
         handle.already_read.discard(np.array([index]))
+    if header is view.header and view.geometry.raw:
+        index_limit = MAX_SIZE if handle.is_dynamic(header) else 0
+        handle.quick_write = header, handle.store.quick_writer(view, index_limit)
     return index
 
 

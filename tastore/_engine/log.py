@@ -34,6 +34,7 @@ from tastore._model.entries import WRITTEN, Entries, Header
 from tastore._model.errors import CorruptionError, damage
 from tastore._model.shapes import PartialShape
 from tastore._platform import system
+from tastore._platform.lock import FolderLock
 
 # A flush is due at this backlog. Logged and freed bytes count as they are, and each entry as
 # _ENTRY_BACKLOG more, which bounds what opening has to replay.
@@ -75,6 +76,8 @@ class Log:
             self.format.widths,
             self.start,
         )
+        if isinstance(folder, LocalFolder) and folder.writable:
+            self.kernel.overwrites_in_place = system.overwrites_in_place(folder.location)
         # After a reboot, a power cut may have kept any part of what was not synced.
         self.from_other_boot = self.base.boot != system.boot_id()
         self._may_be_torn = self.from_other_boot or self.base.boot == system.UNKNOWN_BOOT
@@ -217,6 +220,21 @@ class Log:
         words = self._words
         is_unsettled = words[HEAD] & _FLAG_BITS or words[INTENT] or self.from_other_boot
         return not (is_unsettled or point.end >= self.file.roomy_until or self.is_flush_due(point))
+
+    def writer(
+        self, column: Column, point: kernel.Point, lock: FolderLock, index_limit: int
+    ) -> kernel.Writer:
+        """Return the kernel's own way to write one element, for as long as `is_ready_for_op`."""
+        return kernel.Writer(
+            column=column.kernel,
+            lock=lock,
+            log_files=self.file.descriptors,
+            notes_at=point.notes_at,
+            index_limit=index_limit,
+            end_limit=self.file.roomy_until,
+            backlog_limit=FLUSH_BACKLOG + self.start.end,
+            entry_backlog=_ENTRY_BACKLOG,
+        )
 
     def set_head(self, point: kernel.Point, flags: int) -> None:
         system.store_word(self.file.data, HEAD, encode_head(point.end, flags))

@@ -27,7 +27,7 @@ class LogFile:
         self.data, (self.size, self._identity) = folder.map(name, growing=True)
         self.roomy_until = 0  # While the log ends before this, the reserve is whole.
         self._reserve: dict[object, int] = {}
-        self._descriptors: Cache[None, Descriptor] = Cache()
+        self.descriptors: Cache[None, Descriptor] = Cache()
 
     def is_current(self) -> bool:
         """Tell whether this is still the store's log. If so, catch up with its size."""
@@ -49,8 +49,8 @@ class LogFile:
         return self.folder
 
     def descriptor(self) -> Descriptor:
-        return self._descriptors.get(None) or DESCRIPTORS.keep(
-            self._descriptors, None, self.local_folder().open(self.name, writing=True)
+        return self.descriptors.get(None) or DESCRIPTORS.keep(
+            self.descriptors, None, self.local_folder().open(self.name, writing=True)
         )
 
     def keep_room(self, needs: dict[object, int]) -> None:

@@ -121,7 +121,7 @@ static bool declare_intent(Commit *commit, const Column *column, char *entries, 
     if (lowest == commit->lowest && highest == commit->highest) return true;
     commit->lowest = lowest;
     commit->highest = highest;
-    return store_word(commit->log->data, INTENT, (uint64_t)(lowest << 32 | (highest + 1)), true);
+    return store_word(commit->log, INTENT, (uint64_t)(lowest << 32 | (highest + 1)));
 }
 
 /* The values of one put: an array with one along each item of axis 0, or separate ones. */
@@ -292,38 +292,40 @@ static PyObject *commit_mark(Commit *commit, PyObject *const *args, Py_ssize_t a
     return declare_intent(commit, column, entries, PyArray_SIZE(given)) ? Py_NewRef(Py_None) : NULL;
 }
 
+static bool finish(Commit *commit, int64_t size, uint64_t appended, const char *notes,
+                   Py_ssize_t notes_bytes) {
+    if (notes_bytes || commit->open_at < 0) {
+        char *room = open_record(commit, 0, notes_bytes);
+        if (!room) return false;
+        memcpy(room, notes, (size_t)notes_bytes);
+        commit->open.notes = (uint32_t)notes_bytes;
+    }
+    commit->open.size = (uint32_t)size;
+    commit->open.appended = appended;
+    seal_record(commit);
+    if (!write_pending(commit)) return false;
+    log_grew(commit->log, commit->start);
+    /* This store is the commit. */
+    return store_word(commit->log, HEAD, encode_head(commit->start, 0)) &&
+           store_word(commit->log, INTENT, 0);
+}
+
 static PyObject *commit_finish(Commit *commit, PyObject *const *args, Py_ssize_t arg_count) {
     int64_t size, appended;
     if (arg_count != 3 || !as_int64(args[0], &size) || !as_int64(args[1], &appended) ||
         !PyBytes_Check(args[2]) || size < commit->log->point->at.size || size <= commit->highest ||
         size > MAX_SIZE)
         return misuse();
-    Py_ssize_t notes = PyBytes_GET_SIZE(args[2]);
-    if (notes || commit->open_at < 0) {
-        char *room = open_record(commit, 0, notes);
-        if (!room) return NULL;
-        memcpy(room, PyBytes_AS_STRING(args[2]), (size_t)notes);
-        commit->open.notes = (uint32_t)notes;
-    }
-    commit->open.size = (uint32_t)size;
-    commit->open.appended = (uint64_t)appended;
-    seal_record(commit);
-    if (!write_pending(commit)) return NULL;
-    log_grew(commit->log, commit->start);
-    /* This store is the commit. */
-    if (!store_word(commit->log->data, HEAD, encode_head(commit->start, 0), true)) return NULL;
-    if (!store_word(commit->log->data, INTENT, 0, false)) return NULL;
-    Py_RETURN_NONE;
+    bool ok = finish(commit, size, (uint64_t)appended, PyBytes_AS_STRING(args[2]),
+                     PyBytes_GET_SIZE(args[2]));
+    return ok ? Py_NewRef(Py_None) : NULL;
 }
 
-static PyObject *commit_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    Log *log;
-    PyObject *file;
-    if (!PyArg_ParseTuple(args, "O!O", &LogType, &log, &file)) return NULL;
+static Commit *begin(Log *log, PyObject *file) {
     uint64_t head = ((uint64_t *)PyArray_DATA(log->data))[HEAD];
     if (!PyArray_ISWRITEABLE(log->data) || head != encode_head(log->point->at.end, 0))
-        return misuse();
-    Commit *commit = (Commit *)type->tp_alloc(type, 0);
+        return misuse(), NULL;
+    Commit *commit = (Commit *)PyType_GenericAlloc(&CommitType, 0);
     if (!commit) return NULL;
     commit->log = (Log *)Py_NewRef(log);
     commit->file = Py_NewRef(file);
@@ -331,7 +333,22 @@ static PyObject *commit_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     commit->checksum = log->point->at.checksum;
     commit->open_at = commit->highest = -1;
     commit->lowest = MAX_SIZE;
-    return (PyObject *)commit;
+    return commit;
+}
+
+bool commit_one(Column *column, PyObject *log_file, int64_t index, PyObject *value) {
+    Progress at = column->log->point->at;
+    Commit *commit = begin(column->log, log_file);
+    bool ok = commit && put(commit, column, &index, 1, &(Values){.arrays = &value}) &&
+              finish(commit, MOST(at.size, index + 1), at.appended, "", 0);
+    Py_XDECREF(commit);
+    return ok;
+}
+
+static PyObject *commit_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    Log *log;
+    PyObject *file;
+    return PyArg_ParseTuple(args, "O!O", &LogType, &log, &file) ? (PyObject *)begin(log, file) : NULL;
 }
 
 static void commit_dealloc(Commit *commit) {

@@ -7,6 +7,7 @@ from tastore._model.dtypes import Array, DType
 from tastore._model.entries import Entries
 from tastore._model.indices import Block
 from tastore._model.shapes import Shape
+from tastore._platform.lock import FolderLock
 from tastore._platform.system import Descriptor
 
 INSTRUCTIONS: str  # The vector instructions that the hash uses on this processor.
@@ -47,6 +48,7 @@ class Log:
     data: Array
     point: Point  # The last that has been replayed.
     follows: bool  # Whether `follow` may trust the head, and replay up to it.
+    overwrites_in_place: bool  # Whether a store to the map is sure to need no new disk space.
     known_head: int  # A head for which `point` is the last commit, or 0.
     def __new__(
         cls,
@@ -145,3 +147,27 @@ class Commit:
 
     def finish(self, size: int, appended: int, notes: bytes, /) -> None:
         """Write the records, and move the head past them."""
+
+@final
+class Writer:
+    """Writes of one element to a raw column, each a whole op with its lock and its `Commit`."""
+
+    def __new__(
+        cls,
+        *,
+        column: Column,
+        lock: FolderLock,
+        log_files: dict[None, Descriptor],
+        # It declines once the header has changed, and where one of these limits would be reached.
+        notes_at: int,
+        index_limit: int,  # For an index that makes the array grow.
+        end_limit: int,
+        backlog_limit: int,
+        entry_backlog: int,
+    ) -> Writer: ...
+    def write(self, index: int | None, value: Array, replacing: bool, /) -> int | None:
+        """Write a value that fits, at the end if `index` is None, and return its index.
+
+        Return None, having changed nothing, if anything needs a closer look: the element's state,
+        a busy lock, a file that is not open, or a log with something left to finish.
+        """

@@ -59,15 +59,17 @@ bool write_at(PyObject *descriptor, const char *data, int64_t length, int64_t of
     return false;
 }
 
-/* Where a filesystem copies on write, a store to a map needs room, and is a SIGBUS without it.
- * `prepare` asks for that room first; a store that closely follows another does not need to. */
-bool store_word(PyArrayObject *log, int position, uint64_t word, bool prepare) {
+/* Where a filesystem copies on write, a store to a map needs room, and is a SIGBUS without it. So
+ * the room is asked for first; but not to clear the intent, which closely follows another store
+ * and must not fail. */
+bool store_word(Log *log, int position, uint64_t word) {
     if (routed)
-        return succeeded(PyObject_CallMethod(routed, "store_word", "OiK", log, position,
+        return succeeded(PyObject_CallMethod(routed, "store_word", "OiK", log->data, position,
                                              (unsigned long long)word));
-    uint64_t *words = PyArray_DATA(log);
+    uint64_t *words = PyArray_DATA(log->data);
 #ifdef __linux__
-    if (prepare && madvise(words, FIRST_RECORD, MADV_POPULATE_WRITE) && errno == EFAULT) {
+    if (word && !log->overwrites_in_place && madvise(words, FIRST_RECORD, MADV_POPULATE_WRITE) &&
+        errno == EFAULT) {
         errno = ENOSPC;
         PyErr_SetFromErrno(PyExc_OSError);
         return false;

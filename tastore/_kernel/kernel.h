@@ -80,7 +80,8 @@ bool as_int64(PyObject *number, int64_t *result);
 PyObject *route_io(PyObject *module, PyObject *calls);
 int fd_of(PyObject *descriptor);
 bool write_at(PyObject *descriptor, const char *data, int64_t length, int64_t offset);
-bool store_word(PyArrayObject *log, int position, uint64_t word, bool prepare);
+struct Log;
+bool store_word(struct Log *log, int position, uint64_t word);
 PyObject *from_table(PyObject *table, int64_t key);
 
 /* overlay.c: where in the log each element's entries lie. Use it only with the GIL held. */
@@ -103,6 +104,7 @@ typedef struct {
 bool overlay_add(Overlay *overlay, int column, int64_t index, bool is_block, int64_t position);
 int64_t overlay_find(const Overlay *overlay, int column, int64_t index, int entry_bytes,
                      int64_t before);
+void overlay_prefetch(const Overlay *overlay, int column, int64_t index, int step);
 bool node_covers(const Node *node, int column, int64_t *first, int64_t *last);
 
 /* log.c */
@@ -120,12 +122,12 @@ typedef struct {
     Progress at;
 } Point;
 
-typedef struct {
+typedef struct Log {
     PyObject_HEAD
     PyArrayObject *data;
     long long readable; /* Touching the map past this may be a SIGBUS. */
     bool is_mapped;
-    char follows;
+    char follows, overwrites_in_place;
     unsigned long long known_head;
     Point *point;
     int header_bytes, column_count, *entry_bytes;
@@ -192,5 +194,10 @@ int fetch_all(Piece *pieces, int64_t count, bool checked, int threads, bool *alw
 /* commit.c */
 
 extern PyTypeObject CommitType;
+bool commit_one(Column *column, PyObject *log_file, int64_t index, PyObject *value);
+
+/* writer.c */
+
+extern PyTypeObject WriterType;
 
 #endif

@@ -231,6 +231,7 @@ static PyMemberDef log_members[] = {
     {"data", T_OBJECT, offsetof(Log, data), READONLY, NULL},
     {"point", T_OBJECT, offsetof(Log, point), READONLY, NULL},
     {"follows", T_BOOL, offsetof(Log, follows), 0, NULL},
+    {"overwrites_in_place", T_BOOL, offsetof(Log, overwrites_in_place), 0, NULL},
     {"known_head", T_ULONGLONG, offsetof(Log, known_head), 0, NULL},
     {0}};
 

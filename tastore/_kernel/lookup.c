@@ -168,6 +168,21 @@ static bool continues_run(const Column *column, const Run *run, int64_t at, int6
            run->count < RUN_ENTRIES && (index & (column->per_shard - 1));
 }
 
+/* Give the positions in the log of a few elements' entries, or 0, and start loading those. */
+static void find_in_log(const Column *column, const Point *point, const int64_t *indices,
+                        int64_t count, int64_t *positions) {
+    const Overlay *overlay = &column->log->overlay;
+    for (int step = 0; count > 1 && step < 2; step++)
+        for (int64_t k = 0; k < count; k++)
+            overlay_prefetch(overlay, column->number, indices[k], step);
+    for (int64_t k = 0; k < count; k++) {
+        positions[k] =
+            overlay_find(overlay, column->number, indices[k], column->entry_bytes, point->at.end);
+        __builtin_prefetch(PyArray_BYTES(column->log->data) + positions[k]);
+        __builtin_prefetch(PyArray_BYTES(column->log->data) + positions[k] + sizeof(Entry) - 1);
+    }
+}
+
 /* Fill `entries` as of `point`, and set a bit in `states` for each state among them. */
 bool look_up(Column *column, const Point *point, const int64_t *indices, int64_t count,
              PyObject *batch, char *entries, unsigned *states) {
@@ -175,14 +190,16 @@ bool look_up(Column *column, const Point *point, const int64_t *indices, int64_t
     Run runs[GROUP_RUNS];
     int run_count = 0;
     *states = 0;
+    int64_t positions[GROUP_RUNS];
     for (int64_t k = 0; k < count; k++) {
-        int64_t index = indices[k], position;
+        if (k % GROUP_RUNS == 0)
+            find_in_log(column, point, indices + k, LEAST(GROUP_RUNS, count - k), positions);
+        int64_t index = indices[k], position = positions[k % GROUP_RUNS];
         Entry *entry = (Entry *)(entries + k * column->entry_bytes);
         if (index < 0 || index >= point->at.size) {
             make_blank(column, entry, index, UNWRITTEN);
             *states |= 1u << OUTSIDE;
-        } else if ((position = overlay_find(&log->overlay, column->number, index,
-                                            column->entry_bytes, point->at.end))) {
+        } else if (position) {
             memcpy(entry, PyArray_BYTES(log->data) + position, (size_t)column->entry_bytes);
             if (entry->index != index || !is_possible(column, entry))
                 make_blank(column, entry, index, DAMAGED);

@@ -9,9 +9,13 @@ static uint64_t key_of(int column, int64_t index, bool is_block) {
     return (uint64_t)column << 33 | (uint64_t)is_block << 32 | (uint64_t)index;
 }
 
+static uint64_t home_of(const Overlay *overlay, uint64_t key) {
+    return key * 0x9E3779B97F4A7C15ULL >> (64 - overlay->slot_bits);
+}
+
 static uint32_t *slot_of(const Overlay *overlay, uint64_t key) {
     uint64_t mask = (1ULL << overlay->slot_bits) - 1;
-    uint64_t at = key * 0x9E3779B97F4A7C15ULL >> (64 - overlay->slot_bits);
+    uint64_t at = home_of(overlay, key);
     while (overlay->slots[at] && overlay->nodes[overlay->slots[at] - 1].key != key)
         at = (at + 1) & mask;
     return overlay->slots + at;
@@ -67,6 +71,14 @@ int64_t overlay_find(const Overlay *overlay, int column, int64_t index, int entr
     int64_t within = index % BLOCK_ENTRIES;
     int64_t block = latest(overlay, key_of(column, index - within, true), before);
     return block > alone ? block + within * entry_bytes : alone;
+}
+
+/* Finding an element misses the cache for its slot (step 0), and then for its node (step 1). */
+void overlay_prefetch(const Overlay *overlay, int column, int64_t index, int step) {
+    if (!overlay->node_count) return;
+    const uint32_t *slot = overlay->slots + home_of(overlay, key_of(column, index, false));
+    if (step == 0) __builtin_prefetch(slot);
+    else if (*slot) __builtin_prefetch(overlay->nodes + *slot - 1);
 }
 
 /* Tell whether a node belongs to the column, and give its first and last element. */

@@ -52,8 +52,8 @@ class FolderLock:
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._mutex = threading.Lock()
-        self._descriptors: Cache[None, Descriptor] = Cache()
+        self.mutex = threading.Lock()
+        self.descriptors: Cache[None, Descriptor] = Cache()
         _folder_locks.add(self)
 
     def run_alone(self, action: Callable[..., T], *args: Any) -> T:
@@ -63,10 +63,10 @@ class FolderLock:
             check_not_inside(self._folder)
         _inside[key] = None
         try:
-            with self._mutex:
-                lock = self._descriptors.get(None)
+            with self.mutex:
+                lock = self.descriptors.get(None)
                 if lock is None or lock.fd < 0:
-                    lock = DESCRIPTORS.keep(self._descriptors, None, open_lock(self._folder))
+                    lock = DESCRIPTORS.keep(self.descriptors, None, open_lock(self._folder))
                 try:
                     system.flock(lock.fd, EXCLUSIVE)
                     return action(*args)
@@ -96,7 +96,7 @@ class FolderLock:
 
     def is_on_its_folder(self) -> bool:
         """Tell whether the folder that was last locked, if any, is still the one at the path."""
-        lock = self._descriptors.get(None)
+        lock = self.descriptors.get(None)
         return lock is None or lock.fd < 0 or is_lock_on(lock, self._folder)
 
 
@@ -107,7 +107,7 @@ def _forget_inherited_locks() -> None:
         descriptor.close()
     # The other threads do not exist in the child, and new ones may get their numbers.
     for lock in _folder_locks:
-        lock._mutex = threading.Lock()
+        lock.mutex = threading.Lock()
     for key in [key for key in _inside if key[1] != threading.get_ident()]:
         del _inside[key]
     _listing.release()

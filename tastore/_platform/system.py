@@ -34,6 +34,7 @@ _LINUX = sys.platform == "linux"
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 _KEEP_SIZE, _PUNCH_HOLE = 1, 2
 _POPULATE_WRITE = 23
+_EXT4_AND_TMPFS = (0xEF53, 0x01021994)
 _RENAME_EXCHANGE = _SYNC_RANGE_WRITE = 2
 _AT_FDCWD = -100
 
@@ -136,6 +137,12 @@ def _fallocate(file: Descriptor, mode: int, offset: int, length: int) -> bool:
                 raise
             break
     return False
+
+
+def overwrites_in_place(folder: str) -> bool:
+    """Tell whether a folder is on ext4 or tmpfs, which never need new space to overwrite a block."""
+    facts = (ctypes.c_long * 32)()  # A struct statfs, which begins with the filesystem's type.
+    return _LINUX and _libc.statfs(os.fsencode(folder), facts) == 0 and facts[0] in _EXT4_AND_TMPFS
 
 
 def request(file: Descriptor) -> None:

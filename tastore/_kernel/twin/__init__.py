@@ -11,7 +11,17 @@ from tastore._kernel.twin.log import Log, Point
 
 INSTRUCTIONS = "none"
 
-__all__ = ["INSTRUCTIONS", "Column", "Commit", "Log", "Point", "route_io"]
+__all__ = ["INSTRUCTIONS", "Column", "Commit", "Log", "Point", "Writer", "route_io"]
+
+
+class Writer:
+    """In C this only saves Python calls, so here it declines every write."""
+
+    def __init__(self, **given: Any) -> None:
+        pass
+
+    def write(self, index: int | None, value: Any, replacing: bool) -> None:
+        return None
 
 
 def route_io(calls: Any) -> None:

@@ -47,7 +47,7 @@ class Log:
     ) -> None:
         self.data, self.point = data, base
         self.readable = min(size, len(data))
-        self.follows = False
+        self.follows = self.overwrites_in_place = False
         self.known_head = 0
         (version,) = (key for key, kind in RECORD_HEADERS.items() if kind.size == header_bytes)
         self.format = RecordFormat(version, widths)

@@ -19,8 +19,8 @@ from tastore._publish.scratch import Scratch
 T = TypeVar("T")
 
 
-def _no_quick_read(index: int) -> None:
-    return None
+def decline(*arguments: Any) -> None:
+    """Stands in for the kernel's read or write of one element until the handle has that."""
 
 
 class Handle:
@@ -59,14 +59,13 @@ class Handle:
         # Taking a written element leaves no trace, so it is no different from looking.
         self.takes_freely = not self.clears and not self.notes_all_reads
         self.own_shape: PartialShape = None  # What a read-only handle has been told by gather.
-        self.accepted: set[tuple[Header, Shape]] = set()  # Ragged shapes already checked.
+        self.accepted: dict[PartialShape, set[Shape]] = {}  # Known to fit each element shape.
         self.gradients: dict[str, Handle] = {}
         # What ops keep between calls, each under its own type. It goes when the handle closes.
         self.memory: dict[Any, Any] = {}
-        # The kernel's own read of one element. It gives None for all that needs a closer look.
-        self.read_quickly: Callable[[int], Array | None] = _no_quick_read
-        # Likewise its write of one element, with the header that it was made for.
-        self.quick_write: tuple[Header, QuickWrite] | None = None
+        # The kernel's own read and write of one element. They give None for what needs a closer look.
+        self.read_quickly: Callable[[int], Array | None] = decline
+        self.write_quickly: QuickWrite = decline
         self._last_header = store.last_view.of(self.number).header
 
     @property
@@ -135,7 +134,7 @@ class Handle:
         if self.writable:
             how(store)
             if how is Store.flush:  # Or they would keep the old log's space.
-                self.read_quickly, self.quick_write = _no_quick_read, None
+                self.read_quickly = self.write_quickly = decline
             for gradient in list(self.gradients.values()):
                 with suppress(ArrayNotFoundError, ClosedError):  # Dropped or closed since.
                     gradient.save(how)
@@ -157,5 +156,5 @@ class Handle:
         finally:
             self._last_header = store.last_view.of(self.number).header
             self.open_store = self.scratch = None
-            self.read_quickly, self.quick_write = _no_quick_read, None
+            self.read_quickly = self.write_quickly = decline
             self.gradients, self.memory = {}, {}

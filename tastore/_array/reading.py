@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tastore._array.handle import Handle
+from tastore._array.handle import Handle, decline
 from tastore._array.selection import Selection
 from tastore._engine.transaction import Transaction
 from tastore._engine.view import View
@@ -24,8 +24,6 @@ def read(handle: Handle, index: int) -> Array:
 
     def choose(view: View) -> Indices:
         take.check_range(handle.where, range(index, index + 1), view.size)
-        if handle.takes_freely:
-            handle.renew_quick_read(view)
         return np.array([index])
 
     return _take(handle, choose, join, None)
@@ -75,6 +73,7 @@ def _take(
     wanted: PartialShape,
 ) -> T:
     def attempt(view: View) -> tuple[T, Selection, PartialShape, list[Array]]:
+        handle.renew_quick_read(view)
         shape = _refine(view, handle, wanted)
         selection = Selection(view, handle.where, choose(view), shape, looking=False)
         if handle.clears:
@@ -99,7 +98,8 @@ def _take(
         result, _, shape, remembered = handle.read(attempt)
         if refines:
             handle.own_shape = shape
-    for indices in remembered:
+    for indices in filter(len, remembered):
+        handle.write_quickly = decline  # It does not know what has been read.
         handle.already_read.add(indices)
     return result
 

@@ -163,9 +163,9 @@ class TensorArray:
         InvalidArgumentError
             If the value's shape does not fit, or a cast would lose more than rounding.
         """
-        if type(index) is not int:
-            index = as_int(index, "index", self._handle.where)
-        writing.write(self._handle, index, value, False)
+        handle = self._handle
+        if index is None or handle.write_quickly(index, value, False) is None:
+            writing.write(handle, as_int(index, "index", handle.where), value, False)
         return self
 
     def scatter(
@@ -283,7 +283,8 @@ class TensorArray:
 
     def append(self, value: Any) -> int:
         """Write a new last element and return its index. Many processes may append at once."""
-        return writing.write(self._handle, None, value, False)
+        index = self._handle.write_quickly(None, value, False)
+        return writing.write(self._handle, None, value, False) if index is None else index
 
     def extend(self, values: Any, *, progress: bool = False, lengths: Any = None) -> range:
         """`scatter` at the end, in one op. Return the elements' consecutive indices."""
@@ -291,7 +292,9 @@ class TensorArray:
 
     def replace(self, index: Any, value: Any) -> Self:
         """Write an element whatever its state. Readers see the old value or the new one."""
-        writing.write(self._handle, as_int(index, "index", self._handle.where), value, True)
+        handle = self._handle
+        if index is None or handle.write_quickly(index, value, True) is None:
+            writing.write(handle, as_int(index, "index", handle.where), value, True)
         return self
 
     def clear(self, indices: Any) -> Self:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tastore._array import sums
-from tastore._array.handle import Handle
+from tastore._array.handle import Handle, decline
 from tastore._array.values import Pieces, Source, Values, as_values, kept
 from tastore._engine.transaction import Transaction
 from tastore._engine.view import View
@@ -43,21 +43,13 @@ def values_for(handle: Handle, value: Any, lengths: Any = None) -> Values:
 
 def write(handle: Handle, index: int | None, value: Any, replacing: bool) -> int:
     """Write one element, at the end if `index` is None, and return its index."""
-    quick = handle.quick_write
-    if quick is None or handle.already_read.pages:
-        store = handle.writable_store
-        element = convert(value, handle.manifest.dtype, handle.where)
-        return store.change(_put_one, handle, index, element, replacing)
-    header, write_quickly = quick
+    store = handle.writable_store
     element = convert(value, handle.manifest.dtype, handle.where)
-    if element.shape != header.element_shape:
-        header_after(handle, header, index, element.shape)
-    try:
-        if (done := write_quickly(index, element, replacing)) is not None:
+    if handle.write_quickly is not decline:  # It may only have declined the cast, or a new shape.
+        header_after(handle, store.last_view.header, index, element.shape)
+        if (done := handle.write_quickly(index, element, replacing)) is not None:
             return done
-    except OSError:
-        pass  # It took no effect. The general way cleans up, and meets it again or makes room.
-    return handle.store.change(_put_one, handle, index, element, replacing)
+    return store.change(_put_one, handle, index, element, replacing)
 
 
 def _put_one(view: View, handle: Handle, index: int | None, value: Array, replacing: bool) -> int:
@@ -82,9 +74,10 @@ def _put_one(view: View, handle: Handle, index: int | None, value: Array, replac
     transaction.commit(index + 1)
     if replacing and handle.already_read.pages:
         handle.already_read.discard(np.array([index]))
-    if header is view.header and view.geometry.raw:
+    if header is view.header and view.geometry.raw and not handle.already_read.pages:
         index_limit = MAX_SIZE if handle.is_dynamic(header) else 0
-        handle.quick_write = header, handle.store.quick_writer(view, index_limit)
+        shapes = handle.accepted.setdefault(header.element_shape, set())
+        handle.write_quickly = handle.store.quick_writer(view, shapes, index_limit)
     return index
 
 
@@ -172,15 +165,16 @@ def clear(view: View, where: str, indices: Indices) -> None:
 
 def header_after(handle: Handle, header: Header, index: int | None, shape: Shape) -> Header:
     """Check that an element may have this shape, and return the header once it has."""
-    if (header, shape) in handle.accepted:
+    accepted = handle.accepted.setdefault(header.element_shape, set())
+    if shape in accepted:
         return header
     manifest = handle.manifest
     put.check_shape(handle.where, index, shape, header.element_shape)
     put.check_storable(handle.where, shape, manifest.dtype, manifest.max_rank)
     if manifest.identical_element_shapes and shape != header.element_shape:
         return header._replace(element_shape=shape)
-    if len(handle.accepted) < _MAX_ACCEPTED:
-        handle.accepted.add((header, shape))
+    if len(accepted) < _MAX_ACCEPTED:
+        accepted.add(shape)
     return header
 
 

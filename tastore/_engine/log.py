@@ -32,7 +32,7 @@ from tastore._format.notes import (
 from tastore._kernel import kernel
 from tastore._model.entries import WRITTEN, Entries, Header
 from tastore._model.errors import CorruptionError, damage
-from tastore._model.shapes import PartialShape
+from tastore._model.shapes import PartialShape, Shape
 from tastore._platform import system
 from tastore._platform.lock import FolderLock
 
@@ -222,13 +222,19 @@ class Log:
         return not (is_unsettled or point.end >= self.file.roomy_until or self.is_flush_due(point))
 
     def writer(
-        self, column: Column, point: kernel.Point, lock: FolderLock, index_limit: int
+        self,
+        column: Column,
+        point: kernel.Point,
+        lock: FolderLock,
+        shapes: set[Shape],
+        index_limit: int,
     ) -> kernel.Writer:
         """Return the kernel's own way to write one element, for as long as `is_ready_for_op`."""
         return kernel.Writer(
             column=column.kernel,
             lock=lock,
             log_files=self.file.descriptors,
+            shapes=shapes,
             notes_at=point.notes_at,
             index_limit=index_limit,
             end_limit=self.file.roomy_until,

@@ -16,7 +16,8 @@ from tastore._platform import system
 from tastore._platform.pools import DESCRIPTORS, Cache
 from tastore._platform.system import Descriptor
 
-_ROOM_STEP = 32 * 2**10  # The log may grow by this much before more room is asked for.
+# The log may double, within these bounds, before more room is asked for.
+_LEAST_STEP, _MOST_STEP = 32 * 2**10, 512 * 2**10
 
 
 class LogFile:
@@ -59,8 +60,10 @@ class LogFile:
             return
         file, reserve = self.descriptor(), self._reserve | needs
         size = system.file_size(file)
-        system.reserve(file, size, sum(reserve.values()) + _ROOM_STEP)
-        self._reserve, self.roomy_until = reserve, size + _ROOM_STEP
+        step = min(max(size, _LEAST_STEP), _MOST_STEP)
+        # Twice, since clearing what a step has added takes as much again.
+        system.reserve(file, size, sum(reserve.values()) + 2 * step)
+        self._reserve, self.roomy_until = reserve, size + step
 
     def release_room(self, end: int | None) -> None:
         """Free the reserve, and what lies past `end`."""

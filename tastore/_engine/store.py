@@ -19,12 +19,12 @@ from tastore._folders.recognition import find_manifest, read_manifest
 from tastore._format.log import SEALED
 from tastore._format.manifest import MANIFEST, StoreManifest, encode_manifest
 from tastore._kernel import kernel
-from tastore._model.dtypes import Array
 from tastore._model.errors import ArrayNotFoundError, CorruptionError, damage, gone, storage_error
+from tastore._model.shapes import Shape
 from tastore._platform.lock import FolderLock
 
 T = TypeVar("T")
-QuickWrite = Callable[[int | None, Array, bool], int | None]
+QuickWrite = Callable[[Any, Any, bool], int | None]
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _TRIES_WITHOUT_LOCK = 2
@@ -130,9 +130,9 @@ class Store:
         except OSError as error:
             raise self._error(error) from None
 
-    def quick_writer(self, view: View, index_limit: int) -> QuickWrite:
+    def quick_writer(self, view: View, shapes: set[Shape], index_limit: int) -> QuickWrite:
         """Return the kernel's write of one raw value. It gives None for what needs `change`."""
-        return view.log.writer(view.column, view.point, self._lock, index_limit).write
+        return view.log.writer(view.column, view.point, self._lock, shapes, index_limit).write
 
     def flush(self) -> None:
         self.change_to_free(lambda view: view.is_flushed or self._flush(view))

@@ -222,6 +222,8 @@ static bool write_values(Commit *commit, Column *column, const Values *values, c
             ok = seek(box, commit->file, -entry->offset);
         } else if (entry->length) {
             ok = seek_in_shard(column, box, &shard, entry);
+            if (ok && entry->length > CHUNK_BYTES && commit->log->overwrites_in_place)
+                allocate(shard.file, entry->offset, entry->length);
         }
         uint64_t checksum = 0;
         ok = ok && add(box, data, entry->length, &checksum);

@@ -158,6 +158,7 @@ class Writer:
         column: Column,
         lock: FolderLock,
         log_files: dict[None, Descriptor],
+        shapes: set[Shape],  # Those that a ragged value may have.
         # It declines once the header has changed, and where one of these limits would be reached.
         notes_at: int,
         index_limit: int,  # For an index that makes the array grow.
@@ -165,9 +166,9 @@ class Writer:
         backlog_limit: int,
         entry_backlog: int,
     ) -> Writer: ...
-    def write(self, index: int | None, value: Array, replacing: bool, /) -> int | None:
-        """Write a value that fits, at the end if `index` is None, and return its index.
+    def write(self, index: Any, value: Any, replacing: bool, /) -> int | None:
+        """Write a value, at the end if `index` is None, and return its index.
 
-        Return None, having changed nothing, if anything needs a closer look: the element's state,
-        a busy lock, a file that is not open, or a log with something left to finish.
+        Return None, having committed nothing, if anything needs a closer look: the arguments, the
+        element's state, a busy lock, a file that is not open or fails, or an unsettled log.
         """

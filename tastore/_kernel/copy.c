@@ -202,6 +202,17 @@ static int copy_one(Column *column, const Entry *entry, char *target, bool mappe
     return ok ? !piece.failed : -1;
 }
 
+/* A slot's place is known before its entry is, so the two can come from memory at once. */
+static void prefetch_slot(const Column *column, int64_t index) {
+    PyObject *key = PyDict_Check(column->maps) ? PyLong_FromLongLong(index >> column->shard_bits) : NULL;
+    PyObject *map = key ? PyDict_GetItem(column->maps, key) : NULL;
+    PyArrayObject *bytes = map ? part_of(map, 0) : NULL;
+    int64_t offset = column->data_start + (index & (column->per_shard - 1)) * column->element_bytes;
+    if (bytes && offset + column->element_bytes <= PyArray_NBYTES(bytes))
+        prefetch_start(PyArray_BYTES(bytes) + offset, column->element_bytes);
+    Py_XDECREF(key);
+}
+
 PyObject *column_read(Column *column, PyObject *const *args, Py_ssize_t count) {
     int64_t index;
     if (count < 1 || count > 3 || !as_int64(args[0], &index)) return misuse();
@@ -210,6 +221,7 @@ PyObject *column_read(Column *column, PyObject *const *args, Py_ssize_t count) {
     else if (!log_follow(column->log, &point)) return NULL;
     if (!point || column->readers == Py_None) Py_RETURN_NONE;
 
+    if (column->slotted) prefetch_slot(column, index);
     AnyEntry any;
     const Entry *entry = &any.entry;
     unsigned states;

@@ -15,7 +15,8 @@ enum {
     BATCH_BYTES = 16 << 20,
     RUN_PIECES = 128,  /* Neighbours in a file are read in one call, */
     GAP_BYTES = 128,   /* with at most this much between two of them. */
-    AHEAD = 4,         /* How many pieces ahead memory is prefetched. */
+    AHEAD = 3,         /* How many pieces ahead memory is prefetched, */
+    FAR_AHEAD = 12,    /* and how many ahead its address is translated. */
     GRANULE_BYTES = 64 << 10,
     TASK_BYTES = 1 << 20,
     MAX_TASKS = 256,
@@ -152,12 +153,6 @@ static void request_cold_pages(const Piece *pieces, int64_t count) {
     }
 }
 
-static void prefetch(const Piece *piece) {
-    if (piece->origin == FROM_MEMORY)
-        for (int64_t at = 0; at < LEAST(piece->length, 1024); at += 64)
-            __builtin_prefetch(piece->memory + at);
-}
-
 static void fetch_batch(Job *job, Piece *pieces, int64_t count) {
     for (int64_t k = 0; k < count; k++) pieces[k].is_pending = pieces[k].origin == FROM_FILE;
     if (count > 1) {
@@ -166,7 +161,9 @@ static void fetch_batch(Job *job, Piece *pieces, int64_t count) {
     }
     for (int64_t k = 0; k < count; k++) {
         Piece *piece = pieces + k;
-        if (k + AHEAD < count) prefetch(piece + AHEAD);
+        if (k + FAR_AHEAD < count) __builtin_prefetch(piece[FAR_AHEAD].memory);
+        if (k + AHEAD < count && piece[AHEAD].memory)
+            prefetch_start(piece[AHEAD].memory, piece[AHEAD].length);
         if (piece->origin == FROM_MEMORY && piece->length > CHUNK_BYTES) {
             fetch_long(job, piece, true);
         } else if (piece->origin == FROM_MEMORY) {

@@ -1,6 +1,8 @@
 /* The two ways in which the kernel changes a file, and its way to the files that Python opens. */
 #include "kernel.h"
 
+#include <fcntl.h>
+
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23
 #endif
@@ -37,6 +39,18 @@ PyObject *from_table(PyObject *table, int64_t key) {
     if (!found && !PyErr_Occurred()) found = PyObject_GetItem(table, number);
     Py_DECREF(number);
     return found;
+}
+
+/* Only a hint before a long write: ext4 allocates quicker in one step than block by block. */
+void allocate(PyObject *descriptor, int64_t offset, int64_t length) {
+#ifdef __linux__
+    int fd = routed ? -1 : fd_of(descriptor);
+    PyErr_Clear();
+    if (fd < 0) return;
+    Py_BEGIN_ALLOW_THREADS
+    fallocate(fd, 0, offset, length);
+    Py_END_ALLOW_THREADS
+#endif
 }
 
 bool write_at(PyObject *descriptor, const char *data, int64_t length, int64_t offset) {

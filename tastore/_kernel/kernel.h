@@ -67,6 +67,11 @@ static inline uint64_t encode_head(int64_t end, unsigned flags) {
 /* Bytes that are copied, hashed or written at once, so that they stay in the processor's cache. */
 enum { CHUNK_BYTES = 256 << 10 };
 
+/* The processor follows by itself once the start of a value is on its way. */
+static inline void prefetch_start(const char *memory, int64_t length) {
+    for (int64_t at = 0; at < LEAST(length, 1024); at += 64) __builtin_prefetch(memory + at);
+}
+
 /* module.c */
 
 extern const Hasher *hasher;
@@ -79,6 +84,7 @@ bool as_int64(PyObject *number, int64_t *result);
 
 PyObject *route_io(PyObject *module, PyObject *calls);
 int fd_of(PyObject *descriptor);
+void allocate(PyObject *descriptor, int64_t offset, int64_t length);
 bool write_at(PyObject *descriptor, const char *data, int64_t length, int64_t offset);
 struct Log;
 bool store_word(struct Log *log, int position, uint64_t word);

@@ -13,7 +13,7 @@ enum { LOCK_TRIES = 64, SPINS_BETWEEN_TRIES = 2000 };
 typedef struct {
     PyObject_HEAD
     Column *column;
-    PyObject *lock, *log_files;
+    PyObject *lock, *log_files, *shapes;
     long long notes_at, index_limit, end_limit, backlog_limit, entry_backlog;
 } Writer;
 
@@ -83,6 +83,11 @@ static PyObject *write_among_threads(Writer *writer, PyObject *const *args) {
     if (fd >= 0 && take_file_lock(fd)) {
         result = write_locked(writer, args[0], args[1], args[2] == Py_True);
         flock(fd, LOCK_UN);
+        /* It took no effect. Python cleans up, and then meets the failure again or makes room. */
+        if (!result && PyErr_ExceptionMatches(PyExc_OSError)) {
+            PyErr_Clear();
+            result = Py_NewRef(Py_None);
+        }
     } else {
         result = Py_NewRef(Py_None);
     }
@@ -90,8 +95,26 @@ static PyObject *write_among_threads(Writer *writer, PyObject *const *args) {
     return result;
 }
 
+/* Tell whether this is a value like those that Python has let through: 1, 0 or -1. */
+static int is_like_earlier(const Writer *writer, PyObject *value) {
+    PyArrayObject *array = (PyArrayObject *)value;
+    const Column *column = writer->column;
+    if (!PyArray_CheckExact(value) || PyArray_DESCR(array) != column->dtype || !is_plain_array(value))
+        return 0;
+    if (column->ndim >= 0)
+        return PyArray_NDIM(array) == column->ndim &&
+               PyArray_CompareLists(PyArray_DIMS(array), column->dims, column->ndim);
+    PyObject *shape = PyArray_IntTupleFromIntp(PyArray_NDIM(array), PyArray_DIMS(array));
+    int is_known = shape ? PySet_Contains(writer->shapes, shape) : -1;
+    Py_XDECREF(shape);
+    return is_known;
+}
+
 static PyObject *writer_write(Writer *writer, PyObject *const *args, Py_ssize_t count) {
-    if (count != 3 || !is_plain_array(args[1])) return misuse();
+    if (count != 3) return misuse();
+    int is_plain = args[0] == Py_None || PyLong_CheckExact(args[0]);
+    if (!is_plain || (is_plain = is_like_earlier(writer, args[1])) <= 0)
+        return is_plain ? NULL : Py_NewRef(Py_None);
     PyObject *mutex = PyObject_GetAttr(writer->lock, mutex_name);
     PyObject *is_free = mutex ? PyObject_CallMethodOneArg(mutex, acquire_name, Py_False) : NULL;
     PyObject *result = is_free ? Py_NewRef(Py_None) : NULL;
@@ -108,18 +131,18 @@ static PyObject *writer_write(Writer *writer, PyObject *const *args, Py_ssize_t 
 }
 
 static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"column",    "lock",          "log_files",     "notes_at", "index_limit",
-                            "end_limit", "backlog_limit", "entry_backlog", NULL};
+    static char *names[] = {"column",      "lock",      "log_files",     "shapes",        "notes_at",
+                            "index_limit", "end_limit", "backlog_limit", "entry_backlog", NULL};
     if (!release_name && !((mutex_name = PyUnicode_InternFromString("mutex")) &&
                            (descriptors_name = PyUnicode_InternFromString("descriptors")) &&
                            (acquire_name = PyUnicode_InternFromString("acquire")) &&
                            (release_name = PyUnicode_InternFromString("release"))))
         return NULL;
     Writer given;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!OO!LLLLL", names, &ColumnType,
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!OO!O!LLLLL", names, &ColumnType,
                                      &given.column, &given.lock, &PyDict_Type, &given.log_files,
-                                     &given.notes_at, &given.index_limit, &given.end_limit,
-                                     &given.backlog_limit, &given.entry_backlog))
+                                     &PySet_Type, &given.shapes, &given.notes_at,
+                                     &given.index_limit, &given.end_limit, &given.backlog_limit, &given.entry_backlog))
         return NULL;
     if (!given.column->raw || !PyDict_Check(given.column->writers)) return misuse();
     Writer *writer = PyObject_New(Writer, type);
@@ -127,11 +150,13 @@ static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     given.ob_base = writer->ob_base;
     *writer = given;
     Py_INCREF(writer->column), Py_INCREF(writer->lock), Py_INCREF(writer->log_files);
+    Py_INCREF(writer->shapes);
     return (PyObject *)writer;
 }
 
 static void writer_dealloc(Writer *writer) {
     Py_DECREF(writer->column), Py_DECREF(writer->lock), Py_DECREF(writer->log_files);
+    Py_DECREF(writer->shapes);
     PyObject_Free(writer);
 }
 

@@ -20,7 +20,7 @@ class Writer:
     def __init__(self, **given: Any) -> None:
         pass
 
-    def write(self, index: int | None, value: Any, replacing: bool) -> None:
+    def write(self, index: Any, value: Any, replacing: bool) -> None:
         return None
 
 

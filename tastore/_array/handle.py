@@ -64,7 +64,7 @@ class Handle:
         # What ops keep between calls, each under its own type. It goes when the handle closes.
         self.memory: dict[Any, Any] = {}
         # The kernel's own read and write of one element. They give None for what needs a closer look.
-        self.read_quickly: Callable[[int], Array | None] = decline
+        self.read_quickly: Callable[[Any], Array | None] = decline
         self.write_quickly: QuickWrite = decline
         self._last_header = store.last_view.of(self.number).header
 

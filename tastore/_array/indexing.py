@@ -97,6 +97,8 @@ def one(view: View, handle: Handle, index: int, mapped: bool = True) -> Array:
 
 def many(view: View, handle: Handle, indices: Indices, streaming: bool = False) -> Block:
     """Return those elements: stacked, or a list on the ragged layout."""
+    if not streaming:
+        handle.renew_quick_read(view)
     selection = select(view, handle, indices, streaming)
     if view.geometry.ragged:
         return selection.as_list()

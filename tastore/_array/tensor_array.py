@@ -223,11 +223,8 @@ class TensorArray:
         handle = self._handle
         if type(index) is not int:
             index = as_int(index, "index", handle.where)
-        try:
-            if handle.takes_freely and (value := handle.read_quickly(index)) is not None:
-                return value
-        except OSError:
-            pass  # The general way meets it again, and names the array.
+        if handle.takes_freely and (value := handle.read_quickly(index)) is not None:
+            return value
         return reading.read(handle, index)
 
     def gather(
@@ -250,8 +247,16 @@ class TensorArray:
         OutOfRangeError, ClearedError, UnwrittenError, InvalidArgumentError
             As `read` does; also if the elements differ in shape, or do not fit in memory.
         """
-        chosen, wanted = as_indices(indices, self._handle.where), as_partial_shape(element_shape)
-        return cast(Array, reading.gather(self._handle, chosen, wanted, out, progress))
+        handle = self._handle
+        is_plain = handle.takes_freely and element_shape is None and out is None and not progress
+        if (
+            is_plain
+            and type(indices) is not int
+            and (value := handle.read_quickly(indices)) is not None
+        ):
+            return value
+        chosen, wanted = as_indices(indices, handle.where), as_partial_shape(element_shape)
+        return cast(Array, reading.gather(handle, chosen, wanted, out, progress))
 
     def stack(self, name: str | None = None, *, out: Any = None, progress: bool = False) -> Array:
         """`gather` all elements."""
@@ -368,12 +373,8 @@ class TensorArray:
         return self._handle.store.current().size
 
     def __getitem__(self, key: Any) -> Any:
-        try:
-            if type(key) is int and (value := self._handle.read_quickly(key)) is not None:
-                return value
-        except OSError:
-            pass  # The general way meets it again, and names the array.
-        return indexing.get_item(self._handle, key)
+        value = self._handle.read_quickly(key)
+        return indexing.get_item(self._handle, key) if value is None else value
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise DTypeError(

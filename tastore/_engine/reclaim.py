@@ -24,6 +24,7 @@ def free_unused(file: Descriptor, geometry: Geometry, entries: Entries, changed:
 
     On the slotted layout, those are all the shard's, and only gaps with a `changed` slot count.
     """
+    system.truncate(file, system.file_size(file))  # Frees what the kernel has allocated ahead.
     if geometry.slotted:
         empty = np.flatnonzero(~holds_bytes(geometry, entries))
         for first, stop in runs(empty, empty + 1):

@@ -5,7 +5,7 @@
  */
 #include "kernel.h"
 
-enum { VALUE_ALIGNMENT = 64 };
+enum { VALUE_ALIGNMENT = 64, LARGE_VALUE_BYTES = 16 << 10, MOST_AHEAD_BYTES = 4 << 20 };
 
 /* Bytes on their way to a file. A value is hashed here and not in its owner's memory, so the
  * checksum is that of what is written, whatever other threads do to the value. */
@@ -35,7 +35,7 @@ static bool seek(Outbox *box, PyObject *file, int64_t offset) {
 static bool add(Outbox *box, const char *data, int64_t length, uint64_t *checksum) {
     if (length <= CHUNK_BYTES) {
         if (box->used + length > CHUNK_BYTES && !send(box)) return false;
-        memcpy(box->bytes + box->used, data, (size_t)length);
+        copy_ahead(box->bytes + box->used, data, length);
         if (checksum) *checksum = hasher->whole(box->bytes + box->used, (size_t)length, 0);
         box->used += length;
         return true;
@@ -45,7 +45,7 @@ static bool add(Outbox *box, const char *data, int64_t length, uint64_t *checksu
     for (int64_t done = 0, step; done < length; done += step) {
         if (box->used == CHUNK_BYTES && !send(box)) return false;
         step = LEAST(length - done, CHUNK_BYTES - box->used);
-        memcpy(box->bytes + box->used, data + done, (size_t)step);
+        copy_ahead(box->bytes + box->used, data + done, step);
         hasher->add(&state, box->bytes + box->used, (size_t)step);
         box->used += step;
     }
@@ -201,6 +201,20 @@ static bool seek_in_shard(const Column *column, Outbox *box, OpenShard *shard, E
     return add(box, prefix, entry->offset - end, NULL);
 }
 
+/* Where an array grows by large values, take disk space for the next few. A flush gives back what
+ * has not been used. */
+static void allocate_ahead(Column *column, const OpenShard *shard, const Entry *entry) {
+    int64_t end = entry->offset + entry->length, past = entry->index - column->log->point->at.size;
+    bool is_covered = shard->number == column->allocated_shard && end <= column->allocated_until;
+    if (is_covered || entry->length < LARGE_VALUE_BYTES || !column->log->overwrites_in_place) return;
+    bool follows = !column->slotted || past == 0;
+    int64_t ahead = follows ? LEAST(end / 8, MOST_AHEAD_BYTES) : 0;
+    if (entry->length + ahead <= CHUNK_BYTES) return;
+    column->allocated_shard = shard->number;
+    column->allocated_until = end + ahead;
+    allocate(shard->file, entry->offset, entry->length + ahead);
+}
+
 /* `entries` are the elements' present ones, and become their new ones. */
 static bool write_values(Commit *commit, Column *column, const Values *values, char *entries,
                          int64_t count, Outbox *box) {
@@ -222,8 +236,7 @@ static bool write_values(Commit *commit, Column *column, const Values *values, c
             ok = seek(box, commit->file, -entry->offset);
         } else if (entry->length) {
             ok = seek_in_shard(column, box, &shard, entry);
-            if (ok && entry->length > CHUNK_BYTES && commit->log->overwrites_in_place)
-                allocate(shard.file, entry->offset, entry->length);
+            if (ok) allocate_ahead(column, &shard, entry);
         }
         uint64_t checksum = 0;
         ok = ok && add(box, data, entry->length, &checksum);

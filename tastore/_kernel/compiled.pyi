@@ -120,10 +120,11 @@ class Column:
         is not 0. In a raw column, an element without a value becomes zeros.
         """
 
-    def read(self, index: int, point: Point | None = None, mapped: bool = True, /) -> Array | None:
-        """Look up and copy one element, by default at the last commit.
+    def read(self, key: Any, point: Point | None = None, mapped: bool = True, /) -> Array | None:
+        """`entries` and `copy` in one call, by default at the last commit.
 
-        Return None unless it is written and intact.
+        `key` is an int or, if the column is raw and stacked, a short vector of int64. Return None
+        for any other key, and unless all that it names is written, intact and can be read.
         """
 
 @final

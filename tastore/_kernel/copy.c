@@ -2,7 +2,8 @@
 #include "kernel.h"
 
 /* A wave is what is planned at once. It keeps its files open, so their number is bounded too. */
-enum { WAVE_PIECES = 8192, REMEMBERED_SHARDS = 256, GRANULE_BITS = 16, QUICK_BYTES = 32 << 10 };
+enum { WAVE_PIECES = 8192, REMEMBERED_SHARDS = 256, GRANULE_BITS = 16, QUICK_BYTES = 64 << 10 };
+enum { SMALL_BATCH_BYTES = 1 << 20 };
 
 typedef struct {
     int64_t number;
@@ -165,28 +166,66 @@ static bool copy_wave(Plan plan, PyArrayObject *entries, int64_t *done, Targets 
     return ok;
 }
 
-PyObject *column_copy(Column *column, PyObject *const *args, Py_ssize_t count) {
-    Targets targets = {0};
-    if (count != 5 || !is_entry_vector(column, args[0]) || !as_int64(args[2], &targets.stride))
-        return misuse();
-    PyArrayObject *entries = (PyArrayObject *)args[0];
+/* Return a list of the positions that fail. */
+static PyObject *copy_all(Plan plan, PyArrayObject *entries, Targets *targets, bool checked) {
     int64_t total = PyArray_SIZE(entries);
-    if (is_target(args[1])) {
-        targets.next = PyArray_DATA((PyArrayObject *)args[1]);
-        targets.room = PyArray_NBYTES((PyArrayObject *)args[1]);
-    } else if (!PyList_Check(args[1]) || PyList_GET_SIZE(args[1]) != total ||
-               !(targets.arrays = PyList_AsTuple(args[1]))) {
-        return misuse();
-    }
-    Plan plan = {.column = column, .mapped = args[3] == Py_True};
     Piece *pieces = malloc((size_t)(1 + LEAST(total, WAVE_PIECES)) * sizeof(Piece));
     PyObject *failed = pieces ? PyList_New(0) : PyErr_NoMemory();
     for (int64_t done = 0; failed && done < total;)
-        if (!copy_wave(plan, entries, &done, &targets, args[4] == Py_True, pieces, failed))
-            Py_CLEAR(failed);
+        if (!copy_wave(plan, entries, &done, targets, checked, pieces, failed)) Py_CLEAR(failed);
     free(pieces);
+    return failed;
+}
+
+static Targets end_to_end(PyObject *array) {
+    return (Targets){.next = PyArray_DATA((PyArrayObject *)array),
+                     .room = PyArray_NBYTES((PyArrayObject *)array)};
+}
+
+PyObject *column_copy(Column *column, PyObject *const *args, Py_ssize_t count) {
+    if (count != 5 || !is_entry_vector(column, args[0])) return misuse();
+    PyArrayObject *entries = (PyArrayObject *)args[0];
+    Targets targets = {0};
+    if (is_target(args[1])) targets = end_to_end(args[1]);
+    else if (!PyList_Check(args[1]) || PyList_GET_SIZE(args[1]) != PyArray_SIZE(entries) ||
+             !(targets.arrays = PyList_AsTuple(args[1])))
+        return misuse();
+    Plan plan = {.column = column, .mapped = args[3] == Py_True};
+    PyObject *failed = as_int64(args[2], &targets.stride)
+                           ? copy_all(plan, entries, &targets, args[4] == Py_True)
+                           : NULL;
     Py_XDECREF(targets.arrays);
     return failed;
+}
+
+static PyObject *new_array(PyArray_Descr *dtype, int ndim, const npy_intp *dims) {
+    Py_INCREF(dtype);
+    return PyArray_NewFromDescr(&PyArray_Type, dtype, ndim, dims, NULL, NULL, 0, NULL);
+}
+
+/* A lookup and a copy in one call, for a batch so small that Python would be much of its cost. */
+static PyObject *read_stacked(Column *column, const Point *point, PyObject *indices) {
+    npy_intp dims[1 + MAX_WIDTH] = {PyArray_SIZE((PyArrayObject *)indices)};
+    if (!column->raw || column->ndim < 0 || !dims[0] || dims[0] > WAVE_PIECES ||
+        dims[0] * column->element_bytes > SMALL_BATCH_BYTES)
+        Py_RETURN_NONE;
+    memcpy(dims + 1, column->dims, (size_t)column->ndim * sizeof(npy_intp));
+    PyArrayObject *entries = (PyArrayObject *)new_array(column->entry_dtype, 1, dims);
+    PyObject *result = NULL, *failed = NULL;
+    unsigned states;
+    if (entries && look_up(column, point, PyArray_DATA((PyArrayObject *)indices), dims[0], indices,
+                           PyArray_DATA(entries), &states)) {
+        if (states != 1u << WRITTEN || log_is_leaving(column->log)) {
+            result = Py_NewRef(Py_None);
+        } else if ((result = new_array(column->dtype, 1 + column->ndim, dims))) {
+            Targets targets = end_to_end(result);
+            failed = copy_all((Plan){.column = column, .mapped = true}, entries, &targets, true);
+            if (!failed || PyList_GET_SIZE(failed)) Py_SETREF(result, failed ? Py_NewRef(Py_None) : NULL);
+        }
+    }
+    Py_XDECREF(entries);
+    Py_XDECREF(failed);
+    return result;
 }
 
 /* Fill `target` with one entry's bytes: 1, or 0 if they fail, or -1. */
@@ -213,38 +252,48 @@ static void prefetch_slot(const Column *column, int64_t index) {
     Py_XDECREF(key);
 }
 
-PyObject *column_read(Column *column, PyObject *const *args, Py_ssize_t count) {
-    int64_t index;
-    if (count < 1 || count > 3 || !as_int64(args[0], &index)) return misuse();
-    Point *point = NULL;
-    if (count > 1 && Py_IS_TYPE(args[1], &PointType)) point = (Point *)args[1];
-    else if (!log_follow(column->log, &point)) return NULL;
-    if (!point || column->readers == Py_None) Py_RETURN_NONE;
-
-    if (column->slotted) prefetch_slot(column, index);
+static PyObject *read_one(Column *column, const Point *point, int64_t index, bool mapped) {
+    if (column->slotted && mapped) prefetch_slot(column, index);
     AnyEntry any;
     const Entry *entry = &any.entry;
     unsigned states;
-    Py_INCREF(point); /* Opening a file lets other threads run, and move the log on. */
-    bool found = look_up(column, point, &index, 1, NULL, any.room, &states);
-    Py_DECREF(point);
-    if (!found) return NULL;
+    if (!look_up(column, point, &index, 1, NULL, any.room, &states)) return NULL;
     if (entry->state != WRITTEN) Py_RETURN_NONE;
 
     npy_intp dims[MAX_WIDTH];
     int ndim = column->ndim < 0 ? (int)entry->ndim : column->ndim;
     for (int axis = 0; axis < ndim; axis++)
         dims[axis] = column->ndim < 0 ? entry->dims[axis] : column->dims[axis];
-    PyObject *value =
-        column->raw ? PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(column->dtype),
-                                           ndim, dims, NULL, NULL, 0, NULL)
-                    : PyBytes_FromStringAndSize(NULL, entry->length);
+    PyObject *value = column->raw ? new_array(column->dtype, ndim, dims)
+                                  : PyBytes_FromStringAndSize(NULL, entry->length);
     if (!value) return NULL;
     char *target = column->raw ? PyArray_DATA((PyArrayObject *)value) : PyBytes_AS_STRING(value);
-    int is_intact = copy_one(column, entry, target, count < 3 || args[2] == Py_True);
+    int is_intact = copy_one(column, entry, target, mapped);
     if (is_intact <= 0) Py_SETREF(value, is_intact ? NULL : Py_NewRef(Py_None));
     else if (!column->raw)
         return PyObject_CallFunction(column->decode, "NN", value,
                                      PyArray_IntTupleFromIntp(ndim, dims));
     return value;
+}
+
+PyObject *column_read(Column *column, PyObject *const *args, Py_ssize_t count) {
+    if (count < 1 || count > 3) return misuse();
+    bool is_one = PyLong_CheckExact(args[0]);
+    bool is_batch = !is_one && PyArray_CheckExact(args[0]) && is_int64_vector(args[0]);
+    if (!(is_one || is_batch) || column->readers == Py_None) Py_RETURN_NONE;
+    Point *point = NULL;
+    if (count > 1 && Py_IS_TYPE(args[1], &PointType)) point = (Point *)args[1];
+    else if (!log_follow(column->log, &point)) return NULL;
+    if (!point) Py_RETURN_NONE;
+
+    Py_INCREF(point); /* Opening a file lets other threads run, and move the log on. */
+    int64_t index;
+    PyObject *result = NULL;
+    if (is_batch) result = read_stacked(column, point, args[0]);
+    else if (as_int64(args[0], &index))
+        result = read_one(column, point, index, count < 3 || args[2] == Py_True);
+    Py_DECREF(point);
+    if (result || !PyErr_ExceptionMatches(PyExc_OSError)) return result;
+    PyErr_Clear(); /* Python meets it again, and names the array. */
+    Py_RETURN_NONE;
 }

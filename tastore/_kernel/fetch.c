@@ -74,7 +74,7 @@ static Outcome fetch_long(Job *job, Piece *piece, bool waits) {
         int64_t length = LEAST(CHUNK_BYTES, piece->length - at);
         struct iovec part = {piece->target + at, (size_t)length};
         Outcome outcome = DONE;
-        if (piece->origin == FROM_MEMORY) memcpy(part.iov_base, piece->memory + at, part.iov_len);
+        if (piece->origin == FROM_MEMORY) copy_ahead(part.iov_base, piece->memory + at, length);
         else if (waits) outcome = read_fully(job, piece->fd, &part, 1, piece->offset + at);
         else outcome = try_read(job, piece->fd, &part, 1, piece->offset + at, length);
         if (outcome != DONE) return outcome;
@@ -167,7 +167,7 @@ static void fetch_batch(Job *job, Piece *pieces, int64_t count) {
         if (piece->origin == FROM_MEMORY && piece->length > CHUNK_BYTES) {
             fetch_long(job, piece, true);
         } else if (piece->origin == FROM_MEMORY) {
-            memcpy(piece->target, piece->memory, (size_t)piece->length);
+            copy_ahead(piece->target, piece->memory, piece->length);
             check(job, piece);
         } else if (piece->origin == IN_PLACE) {
             check(job, piece);

@@ -41,14 +41,14 @@ PyObject *from_table(PyObject *table, int64_t key) {
     return found;
 }
 
-/* Only a hint before a long write: ext4 allocates quicker in one step than block by block. */
+/* Only a hint before long writes: ext4 allocates quicker in one step than block by block. */
 void allocate(PyObject *descriptor, int64_t offset, int64_t length) {
 #ifdef __linux__
     int fd = routed ? -1 : fd_of(descriptor);
     PyErr_Clear();
     if (fd < 0) return;
     Py_BEGIN_ALLOW_THREADS
-    fallocate(fd, 0, offset, length);
+    fallocate(fd, FALLOC_FL_KEEP_SIZE, offset, length);
     Py_END_ALLOW_THREADS
 #endif
 }

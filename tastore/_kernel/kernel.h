@@ -35,7 +35,7 @@
 
 enum { UNWRITTEN, WRITTEN, ZERO, CLEARED, DAMAGED, OUTSIDE };
 enum { HEAD = 1, INTENT = 2, FIRST_RECORD = 24, CHECKSUM_BYTES = 8, MAX_WIDTH = 31 };
-enum { SYNCING = 1, CONTINUES = 1, COLUMN_SHIFT = 8 };
+enum { SYNCING = 1, SEALED = 2, MOVED = 4, CONTINUES = 1, COLUMN_SHIFT = 8 };
 #define MAX_SIZE INT32_MAX
 #define MAX_ELEMENT_BYTES ((1LL << 31) - (1LL << 20))
 
@@ -67,9 +67,17 @@ static inline uint64_t encode_head(int64_t end, unsigned flags) {
 /* Bytes that are copied, hashed or written at once, so that they stay in the processor's cache. */
 enum { CHUNK_BYTES = 256 << 10 };
 
-/* The processor follows by itself once the start of a value is on its way. */
 static inline void prefetch_start(const char *memory, int64_t length) {
     for (int64_t at = 0; at < LEAST(length, 1024); at += 64) __builtin_prefetch(memory + at);
+}
+
+/* Like memcpy, but quicker from main memory: the processor's own prefetching stops at each page. */
+static inline void copy_ahead(char *target, const char *source, int64_t length) {
+    enum { STEP = 1024, DISTANCE = 4096 };
+    for (int64_t at = 0; at < length; at += STEP) {
+        if (at + DISTANCE < length) prefetch_start(source + at + DISTANCE, length - at - DISTANCE);
+        memcpy(target + at, source + at, (size_t)LEAST(STEP, length - at));
+    }
 }
 
 /* module.c */
@@ -142,6 +150,7 @@ typedef struct Log {
 
 extern PyTypeObject PointType, LogType;
 bool log_follow(Log *log, Point **point);
+bool log_is_leaving(const Log *log);
 void log_grew(Log *log, int64_t size);
 
 /* column.c and lookup.c */
@@ -167,6 +176,7 @@ typedef struct {
     PyObject *logged_shards;
     uint32_t noted_nodes;
     unsigned unmapped_reads;
+    int64_t allocated_shard, allocated_until; /* The disk space last asked for in advance. */
     bool always_waits; /* The filesystem cannot say whether a read would have to wait. */
 } Column;
 

@@ -151,6 +151,13 @@ bool log_follow(Log *log, Point **point) {
     return true;
 }
 
+/* Tell whether a flush may have begun to change the other files, or the folder is going away. */
+bool log_is_leaving(const Log *log) {
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    return __atomic_load_n((uint64_t *)PyArray_DATA(log->data) + HEAD, __ATOMIC_ACQUIRE) >> 16 &
+           (SEALED | MOVED);
+}
+
 /* The rest of a file's last page may be touched too, which saves most readers a look at its size. */
 void log_grew(Log *log, int64_t size) {
     int64_t safe = log->is_mapped ? (size + 4095) / 4096 * 4096 : size;

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,16 +117,20 @@ class Column:
                 failed.append(at)
         return failed
 
-    def read(self, index: int, point: Point | None = None, mapped: bool = True) -> Array | None:
+    def read(self, key: Any, point: Point | None = None, mapped: bool = True) -> Array | None:
         point = point or self.log.follow()
-        if point is None or self.readers is None:
+        if point is None or self.readers is None or type(key) is not int:  # Batches only save time.
             return None
-        entry = self._entry(point, index)
+        with suppress(OSError):
+            return self._read_one(self._entry(point, key))
+        return None
+
+    def _read_one(self, entry: Entries) -> Array | None:
         if entry["state"][0] != WRITTEN:
             return None
         shape = shapes_of(entry)[0] if self.shape is None else self.shape
         value = np.empty(shape, self.dtype) if self.raw else np.empty(entry["length"], np.uint8)
-        if self.copy(entry, value, 0, mapped, True):
+        if self.copy(entry, value, 0, False, True):
             return None
         return value if self.raw else self.decode(value.tobytes(), shape)
 

@@ -279,7 +279,7 @@ class Log:
             clearing = 0
         self.file.roomy_until = 0
         flushing = _FLUSH_ROOM * len(self.format.widths)
-        self.file.keep_room(needs | {None: flushing + min(clearing, _CLEARING_ROOM)})
+        self.file.keep_room(needs | {None: flushing + min(clearing, _CLEARING_ROOM)}, point.end)
 
     def release_room(self, point: kernel.Point) -> None:
         # A reader that recovers from a power cut looks past the last whole op.

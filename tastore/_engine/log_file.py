@@ -54,16 +54,22 @@ class LogFile:
             self.descriptors, None, self.local_folder().open(self.name, writing=True)
         )
 
-    def keep_room(self, needs: dict[object, int]) -> None:
+    def keep_room(self, needs: dict[object, int], end: int | None = None) -> None:
         """Reserve these bytes too, past the end, for clearing and flushing on a full disk."""
         if self.roomy_until and not needs.items() - self._reserve.items():
             return
         file, reserve = self.descriptor(), self._reserve | needs
-        size = system.file_size(file)
+        size = system.file_size(file) if end is None else end
         step = min(max(size, _LEAST_STEP), _MOST_STEP)
         # Twice, since clearing what a step has added takes as much again.
         system.reserve(file, size, sum(reserve.values()) + 2 * step)
         self._reserve, self.roomy_until = reserve, size + step
+
+    def pad(self) -> None:
+        """Fill the room that the log may grow into: syncing is quicker while a file's size stays."""
+        file = self.descriptor()
+        if (lacking := self.roomy_until - (size := system.file_size(file))) > 0:
+            system.write_at(file, bytes(lacking), size, lacking)
 
     def release_room(self, end: int | None) -> None:
         """Free the reserve, and what lies past `end`."""

@@ -29,6 +29,8 @@ def sync(view: View) -> None:
     if not folder.durable or (start == stop and log.anchored_shards is not None):
         return
     shards = {(c.column.number, shard) for c in view.columns() for shard in _shards_since(c, start)}
+    if log.anchored_shards is not None:  # A handle that syncs twice will do so again.
+        log.file.pad()
     log.set_head(view.point, SYNCING)
     sync_in_groups(folder, chain(_shard_files(view, sorted(shards)), [log.file.descriptor()]))
     if log.anchored_shards is None or not shards <= log.anchored_shards:

@@ -35,7 +35,7 @@ static bool seek(Outbox *box, PyObject *file, int64_t offset) {
 static bool add(Outbox *box, const char *data, int64_t length, uint64_t *checksum) {
     if (length <= CHUNK_BYTES) {
         if (box->used + length > CHUNK_BYTES && !send(box)) return false;
-        copy_ahead(box->bytes + box->used, data, length);
+        hasher->copy(box->bytes + box->used, data, (size_t)length);
         if (checksum) *checksum = hasher->whole(box->bytes + box->used, (size_t)length, 0);
         box->used += length;
         return true;
@@ -45,7 +45,7 @@ static bool add(Outbox *box, const char *data, int64_t length, uint64_t *checksu
     for (int64_t done = 0, step; done < length; done += step) {
         if (box->used == CHUNK_BYTES && !send(box)) return false;
         step = LEAST(length - done, CHUNK_BYTES - box->used);
-        copy_ahead(box->bytes + box->used, data + done, step);
+        hasher->copy(box->bytes + box->used, data + done, (size_t)step);
         hasher->add(&state, box->bytes + box->used, (size_t)step);
         box->used += step;
     }

@@ -253,6 +253,7 @@ static void prefetch_slot(const Column *column, int64_t index) {
 }
 
 static PyObject *read_one(Column *column, const Point *point, int64_t index, bool mapped) {
+    overlay_prefetch_slot(&column->log->overlay, column->number, index);
     if (column->slotted && mapped) prefetch_slot(column, index);
     AnyEntry any;
     const Entry *entry = &any.entry;

@@ -15,7 +15,7 @@ enum {
     BATCH_BYTES = 16 << 20,
     RUN_PIECES = 128,  /* Neighbours in a file are read in one call, */
     GAP_BYTES = 128,   /* with at most this much between two of them. */
-    AHEAD = 3,         /* How many pieces ahead memory is prefetched, */
+    AHEAD = 2,         /* How many pieces ahead memory is prefetched, */
     FAR_AHEAD = 12,    /* and how many ahead its address is translated. */
     GRANULE_BYTES = 64 << 10,
     TASK_BYTES = 1 << 20,
@@ -74,7 +74,7 @@ static Outcome fetch_long(Job *job, Piece *piece, bool waits) {
         int64_t length = LEAST(CHUNK_BYTES, piece->length - at);
         struct iovec part = {piece->target + at, (size_t)length};
         Outcome outcome = DONE;
-        if (piece->origin == FROM_MEMORY) copy_ahead(part.iov_base, piece->memory + at, length);
+        if (piece->origin == FROM_MEMORY) hasher->copy(part.iov_base, piece->memory + at, (size_t)length);
         else if (waits) outcome = read_fully(job, piece->fd, &part, 1, piece->offset + at);
         else outcome = try_read(job, piece->fd, &part, 1, piece->offset + at, length);
         if (outcome != DONE) return outcome;
@@ -167,7 +167,7 @@ static void fetch_batch(Job *job, Piece *pieces, int64_t count) {
         if (piece->origin == FROM_MEMORY && piece->length > CHUNK_BYTES) {
             fetch_long(job, piece, true);
         } else if (piece->origin == FROM_MEMORY) {
-            copy_ahead(piece->target, piece->memory, piece->length);
+            hasher->copy(piece->target, piece->memory, (size_t)piece->length);
             check(job, piece);
         } else if (piece->origin == IN_PLACE) {
             check(job, piece);

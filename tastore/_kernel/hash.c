@@ -10,6 +10,17 @@ static uint64_t whole(const void *data, size_t length, uint64_t seed) {
     return XXH3_64bits_withSeed(data, length, seed);
 }
 
+/* Quicker than memcpy from main memory, since the processor's own prefetching stops at each page. */
+static void copy(char *target, const char *source, size_t length) {
+    enum { LINE = 64, DISTANCE = 4096 };
+    size_t at = 0;
+    for (; at + LINE <= length; at += LINE) {
+        if (at + DISTANCE < length) __builtin_prefetch(source + at + DISTANCE);
+        memcpy(target + at, source + at, LINE);
+    }
+    memcpy(target + at, source + at, length - at);
+}
+
 static void start(HashState *state) { XXH3_64bits_reset((XXH3_state_t *)state); }
 
 static void add(HashState *state, const void *data, size_t length) {
@@ -20,6 +31,7 @@ static uint64_t finish(const HashState *state) {
     return XXH3_64bits_digest((const XXH3_state_t *)state);
 }
 
-#define DEFINE_NAMED(variant) const Hasher hasher_##variant = {#variant, whole, start, add, finish}
+#define DEFINE_NAMED(variant) \
+    const Hasher hasher_##variant = {#variant, whole, copy, start, add, finish}
 #define DEFINE(variant) DEFINE_NAMED(variant)
 DEFINE(VARIANT);

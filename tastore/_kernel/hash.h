@@ -1,4 +1,4 @@
-/* XXH3 behind a table, so that the processor's best vector instructions are picked at run time. */
+/* XXH3 and a copy behind a table, so that vector instructions are picked at run time. */
 #ifndef TASTORE_HASH_H
 #define TASTORE_HASH_H
 
@@ -12,6 +12,7 @@ typedef struct {
 typedef struct {
     const char *name;
     uint64_t (*whole)(const void *data, size_t length, uint64_t seed);
+    void (*copy)(char *target, const char *source, size_t length);
     void (*start)(HashState *state);
     void (*add)(HashState *state, const void *data, size_t length);
     uint64_t (*finish)(const HashState *state);

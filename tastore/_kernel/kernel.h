@@ -71,15 +71,6 @@ static inline void prefetch_start(const char *memory, int64_t length) {
     for (int64_t at = 0; at < LEAST(length, 1024); at += 64) __builtin_prefetch(memory + at);
 }
 
-/* Like memcpy, but quicker from main memory: the processor's own prefetching stops at each page. */
-static inline void copy_ahead(char *target, const char *source, int64_t length) {
-    enum { STEP = 1024, DISTANCE = 4096 };
-    for (int64_t at = 0; at < length; at += STEP) {
-        if (at + DISTANCE < length) prefetch_start(source + at + DISTANCE, length - at - DISTANCE);
-        memcpy(target + at, source + at, (size_t)LEAST(STEP, length - at));
-    }
-}
-
 /* module.c */
 
 extern const Hasher *hasher;
@@ -109,8 +100,13 @@ typedef struct {
 } Node;
 
 typedef struct {
+    uint32_t node; /* The key's last, counted from 1; 0 if the slot is free. */
+    uint32_t hint; /* That node's position, cut short: enough to start loading the entry. */
+} Slot;
+
+typedef struct {
     Node *nodes;
-    uint32_t *slots;
+    Slot *slots;
     uint32_t node_count, node_room, key_count, slot_bits;
     bool has_blocks;
 } Overlay;
@@ -118,7 +114,8 @@ typedef struct {
 bool overlay_add(Overlay *overlay, int column, int64_t index, bool is_block, int64_t position);
 int64_t overlay_find(const Overlay *overlay, int column, int64_t index, int entry_bytes,
                      int64_t before);
-void overlay_prefetch(const Overlay *overlay, int column, int64_t index, int step);
+void overlay_prefetch_slot(const Overlay *overlay, int column, int64_t index);
+void overlay_prefetch_entry(const Overlay *overlay, int column, int64_t index, const char *log);
 bool node_covers(const Node *node, int column, int64_t *first, int64_t *last);
 
 /* log.c */

@@ -168,19 +168,16 @@ static bool continues_run(const Column *column, const Run *run, int64_t at, int6
            run->count < RUN_ENTRIES && (index & (column->per_shard - 1));
 }
 
-/* Give the positions in the log of a few elements' entries, or 0, and start loading those. */
+/* Give the positions in the log of a few elements' entries, or 0. */
 static void find_in_log(const Column *column, const Point *point, const int64_t *indices,
                         int64_t count, int64_t *positions) {
     const Overlay *overlay = &column->log->overlay;
-    for (int step = 0; count > 1 && step < 2; step++)
-        for (int64_t k = 0; k < count; k++)
-            overlay_prefetch(overlay, column->number, indices[k], step);
-    for (int64_t k = 0; k < count; k++) {
+    for (int64_t k = 0; k < count; k++) overlay_prefetch_slot(overlay, column->number, indices[k]);
+    for (int64_t k = 0; k < count; k++)
+        overlay_prefetch_entry(overlay, column->number, indices[k], PyArray_DATA(column->log->data));
+    for (int64_t k = 0; k < count; k++)
         positions[k] =
             overlay_find(overlay, column->number, indices[k], column->entry_bytes, point->at.end);
-        __builtin_prefetch(PyArray_BYTES(column->log->data) + positions[k]);
-        __builtin_prefetch(PyArray_BYTES(column->log->data) + positions[k] + sizeof(Entry) - 1);
-    }
 }
 
 /* Fill `entries` as of `point`, and set a bit in `states` for each state among them. */

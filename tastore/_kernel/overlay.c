@@ -13,10 +13,10 @@ static uint64_t home_of(const Overlay *overlay, uint64_t key) {
     return key * 0x9E3779B97F4A7C15ULL >> (64 - overlay->slot_bits);
 }
 
-static uint32_t *slot_of(const Overlay *overlay, uint64_t key) {
+static Slot *slot_of(const Overlay *overlay, uint64_t key) {
     uint64_t mask = (1ULL << overlay->slot_bits) - 1;
     uint64_t at = home_of(overlay, key);
-    while (overlay->slots[at] && overlay->nodes[overlay->slots[at] - 1].key != key)
+    while (overlay->slots[at].node && overlay->nodes[overlay->slots[at].node - 1].key != key)
         at = (at + 1) & mask;
     return overlay->slots + at;
 }
@@ -30,14 +30,15 @@ static bool make_room(Overlay *overlay) {
         overlay->node_room = room;
     }
     if (2ULL * (overlay->key_count + 1) > 1ULL << overlay->slot_bits) {
-        uint32_t bits = MOST(7, overlay->slot_bits + 2);
-        uint32_t *slots = calloc(1ULL << bits, sizeof(uint32_t));
+        uint32_t bits = MOST(7, overlay->slot_bits + 1);
+        Slot *slots = calloc(1ULL << bits, sizeof(Slot));
         if (!slots) return false;
         free(overlay->slots);
         overlay->slots = slots;
         overlay->slot_bits = bits;
         for (uint32_t k = 0; k < overlay->node_count; k++)
-            *slot_of(overlay, overlay->nodes[k].key) = k + 1;
+            *slot_of(overlay, overlay->nodes[k].key) =
+                (Slot){k + 1, (uint32_t)overlay->nodes[k].position};
     }
     return true;
 }
@@ -48,16 +49,16 @@ bool overlay_add(Overlay *overlay, int column, int64_t index, bool is_block, int
         return false;
     }
     uint64_t key = key_of(column, index, is_block);
-    uint32_t *slot = slot_of(overlay, key);
-    overlay->nodes[overlay->node_count] = (Node){key, position, *slot};
-    overlay->key_count += !*slot;
+    Slot *slot = slot_of(overlay, key);
+    overlay->nodes[overlay->node_count] = (Node){key, position, slot->node};
+    overlay->key_count += !slot->node;
     overlay->has_blocks |= is_block;
-    *slot = ++overlay->node_count;
+    *slot = (Slot){++overlay->node_count, (uint32_t)position};
     return true;
 }
 
 static int64_t latest(const Overlay *overlay, uint64_t key, int64_t before) {
-    for (uint32_t at = *slot_of(overlay, key); at; at = overlay->nodes[at - 1].earlier)
+    for (uint32_t at = slot_of(overlay, key)->node; at; at = overlay->nodes[at - 1].earlier)
         if (overlay->nodes[at - 1].position < before) return overlay->nodes[at - 1].position;
     return 0;
 }
@@ -73,12 +74,19 @@ int64_t overlay_find(const Overlay *overlay, int column, int64_t index, int entr
     return block > alone ? block + within * entry_bytes : alone;
 }
 
-/* Finding an element misses the cache for its slot (step 0), and then for its node (step 1). */
-void overlay_prefetch(const Overlay *overlay, int column, int64_t index, int step) {
-    if (!overlay->node_count) return;
-    const uint32_t *slot = overlay->slots + home_of(overlay, key_of(column, index, false));
-    if (step == 0) __builtin_prefetch(slot);
-    else if (*slot) __builtin_prefetch(overlay->nodes + *slot - 1);
+/* Finding an element misses the cache for its slot, and then for its node and its entry. */
+void overlay_prefetch_slot(const Overlay *overlay, int column, int64_t index) {
+    if (overlay->node_count)
+        __builtin_prefetch(overlay->slots + home_of(overlay, key_of(column, index, false)));
+}
+
+void overlay_prefetch_entry(const Overlay *overlay, int column, int64_t index, const char *log) {
+    Slot slot = {0, 0};
+    if (overlay->node_count) slot = overlay->slots[home_of(overlay, key_of(column, index, false))];
+    if (!slot.node) return;
+    __builtin_prefetch(overlay->nodes + slot.node - 1);
+    __builtin_prefetch(log + slot.hint);
+    __builtin_prefetch(log + slot.hint + sizeof(Entry) - 1);
 }
 
 /* Tell whether a node belongs to the column, and give its first and last element. */

@@ -168,7 +168,7 @@ def sync(file: Descriptor, whole: bool = True) -> None:
 def store_word(mapped: Array, position: int, value: int) -> None:
     """Store 8 aligned bytes of a mapped file at once."""
     # Where a filesystem copies on write, the store needs room, and is a SIGBUS without it.
-    page = (mapped.ctypes.data + 8 * position) & -mmap.PAGESIZE
+    page = (mapped.__array_interface__["data"][0] + 8 * position) & -mmap.PAGESIZE
     if _LINUX and _libc.madvise(page, 1, _POPULATE_WRITE) and ctypes.get_errno() == errno.EFAULT:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     mapped.data[8 * position : 8 * position + 8].cast("Q")[0] = value

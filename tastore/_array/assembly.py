@@ -1,11 +1,11 @@
-"""The one way for exchange to make an array: from blocks, out of sight until it is complete.
+"""The one way for exchange to make an array or records: from blocks, hidden until complete.
 
-`options` are always those of `tastore.create`, without its ``if_exists``.
+`options` are always those of the matching ``create``, without its ``if_exists``.
 """
 
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,10 @@ from tastore._array import building
 from tastore._array.attrs import as_attrs
 from tastore._array.copying import check_options
 from tastore._array.opening import new_manifest
+from tastore._array.records import stored as stored_records
+from tastore._array.records import writing as records_writing
+from tastore._array.records.columns import Columns
+from tastore._array.records.records import Records
 from tastore._array.tensor_array import TensorArray
 from tastore._array.values import as_values
 from tastore._array.writing import put_many
@@ -24,7 +28,7 @@ from tastore._format.notes import Base, ListedShards
 from tastore._model.dtypes import Array
 from tastore._model.entries import Header
 from tastore._model.fields import COMPRESSIONS
-from tastore._model.indices import Block
+from tastore._model.indices import Block, Indices
 from tastore._model.locations import PathLike, StorageOptions, location_of
 from tastore._model.shapes import Shape
 from tastore._platform import system
@@ -38,36 +42,74 @@ __all__ = [
     "ShardWriter",
     "SharedArray",
     "appending",
+    "appending_records",
     "as_attrs",
     "check_options",
     "open_built",
+    "open_built_records",
     "put_in_place",
     "sharing",
 ]
 
 
 class Appender:
-    """A hidden array that one process fills from its first element on."""
+    """A hidden array, or records, that one process fills from its first element on."""
 
     def __init__(self, draft: building.Draft, may_grow: bool) -> None:
         self._draft, self._may_grow, self._count = draft, may_grow, 0
 
-    def add(self, length: int, values: Block, present: Array | None = None) -> None:
+    def add(self, length: int, values: Any, present: Array | None = None) -> None:
         """Add `length` elements. `values`, which are cast, are of all or of those at `present`."""
-        draft, start, stop = self._draft, self._count, self._count + length
+        start, stop = self._count, self._count + length
         # Growing is a step of its own, since unwritten elements at the end count in the size too.
-        draft.store.change(self._grow, stop)
+        self._draft.store.change(self._grow, stop)
         if len(values):
-            indices = range(start, stop) if present is None else start + present
-            converted = as_values(values, draft.manifest.dtype, draft.where)
-            draft.store.change(put_many, draft, indices, converted)
+            self._put(range(start, stop) if present is None else start + present, values)
         self._count = stop
-        draft.release(stop)
+        self._release()
+
+    def _put(self, indices: Indices, values: Any) -> None:
+        draft = self._draft
+        converted = as_values(values, draft.manifest.dtype, draft.where)
+        draft.store.change(put_many, draft, indices, converted)
+
+    def _release(self) -> None:
+        self._draft.release(self._count)
 
     def _grow(self, view: View, size: int) -> None:
         if size > view.size:
             put.check_index(self._draft.where, size - 1, view.size, self._may_grow, False)
             Transaction(view).commit(size)
+
+
+class _RecordsAppender(Appender):
+    """Its values are a mapping from each field's name to a block."""
+
+    def __init__(self, draft: building.Draft) -> None:
+        super().__init__(draft, may_grow=True)
+        self._columns = columns = Columns(draft)
+        for name, field in columns.fields.items():  # Not by the hidden folder's name.
+            field.where = f"the field {name!r} of {draft.where}"
+            if columns.keys and name == columns.manifest.key:
+                columns.keys.handle.where = field.where
+
+    def _put(self, indices: Indices, values: Mapping[str, Block]) -> None:
+        batch = records_writing.as_batch(self._columns, values, None)
+        self._draft.store.change(records_writing.put_many, self._columns, indices, batch, False)
+
+    def _release(self) -> None:
+        if self._columns.keys is None:  # A new key is checked against the stored ones.
+            super()._release()
+
+
+@contextmanager
+def appending_records(
+    path: PathLike, options: dict[str, Any], if_exists: str
+) -> Iterator[Appender]:
+    """Yield hidden records, which go to `path` if the block succeeds."""
+    manifest = stored_records.new_manifest(location_of(path), **options)
+    with building.building(path, manifest, if_exists) as draft:
+        yield _RecordsAppender(draft)
 
 
 @contextmanager
@@ -153,6 +195,11 @@ def sharing(
 def open_built(path: PathLike, storage_options: StorageOptions) -> TensorArray:
     """Open an array that has just been made: for writing, unless it is at a URL."""
     return TensorArray._of(building.open_built(path, storage_options))
+
+
+def open_built_records(path: PathLike) -> Records:
+    """Like `open_built`."""
+    return Records._of(building.open_built(path))
 
 
 def put_in_place(staged: str, target: str) -> None:

@@ -4,7 +4,7 @@ It moves elements in blocks of bounded size, and leaves no mapped page resident.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,11 +12,15 @@ from urllib.parse import quote
 
 import numpy as np
 
-from tastore._array import indexing, opening, streaming
+from tastore._array import indexing, opening, stored, streaming
+from tastore._array.handle import Handle
 from tastore._array.indexing import selects_many, split_key
+from tastore._array.records.records import Records
 from tastore._array.tensor_array import TensorArray
 from tastore._engine.view import View
+from tastore._folders.folder import Folder
 from tastore._folders.objects.folder import RemoteFolder
+from tastore._kernel import DESCRIPTION as KERNEL_DESCRIPTION
 from tastore._model.dtypes import Array
 from tastore._model.entries import WRITTEN, ZERO
 from tastore._model.indices import Block, Indices
@@ -24,7 +28,10 @@ from tastore._platform.system import drop_pages
 from tastore._publish.lifecycle import is_array
 
 __all__ = [
+    "KERNEL_DESCRIPTION",
     "Descriptions",
+    "Records",
+    "Stored",
     "compression_of",
     "describe",
     "disk_bytes",
@@ -35,6 +42,7 @@ __all__ = [
     "name_of",
     "object_store",
     "occupied_shards",
+    "open_stored",
     "read_block",
     "read_element",
     "read_present",
@@ -45,6 +53,8 @@ __all__ = [
     "shard_length",
     "split_key",
 ]
+
+Stored = TensorArray | Records
 
 
 class Descriptions(NamedTuple):
@@ -61,12 +71,17 @@ class Descriptions(NamedTuple):
         return np.asarray((self.states == WRITTEN) | (self.states == ZERO))
 
 
-def name_of(ta: TensorArray) -> str:
-    """Return what messages call the array."""
+def open_stored(path: str) -> Stored:
+    """Open an array, records or a field, read-only."""
+    return stored.either_kind(opening.open_stored(path, "r"))
+
+
+def name_of(ta: Stored) -> str:
+    """Return what messages call it."""
     return ta._handle.where
 
 
-def is_writable(ta: TensorArray) -> bool:
+def is_writable(ta: Stored) -> bool:
     return ta._handle.writable
 
 
@@ -90,14 +105,18 @@ def read_block(ta: TensorArray, indices: Indices) -> Block:
     return streaming.read_block(ta._handle, indices)
 
 
-def read_present(ta: TensorArray, indices: Array) -> tuple[Array, Block]:
-    """Return a mask of the elements that have a value, and those values, from one state."""
+def read_present(arrays: Collection[TensorArray], indices: Array) -> list[tuple[Array, Block]]:
+    """Read an array, or fields of the same records, from one commit.
 
-    def read(view: View) -> tuple[Array, Block]:
+    Return for each a mask of the elements that have a value, and those values.
+    """
+    handles = [ta._handle for ta in arrays]
+
+    def read(view: View, handle: Handle) -> tuple[Array, Block]:
         present = _describe(view, indices, lenient=False).has_value
-        return present, indexing.many(view, ta._handle, indices[present], streaming=True)
+        return present, indexing.many(view, handle, indices[present], streaming=True)
 
-    return ta._handle.read(read)
+    return handles[0].read(lambda view: [read(view.of(one.number), one) for one in handles])
 
 
 def describe(ta: TensorArray, indices: Array, lenient: bool = False) -> Descriptions:
@@ -136,14 +155,14 @@ def compression_of(ta: TensorArray) -> str | None:
     return ta._handle.manifest.compression
 
 
-def is_flushed(ta: TensorArray) -> bool:
+def is_flushed(ta: Stored) -> bool:
     """Tell whether stock Zarr readers see every change."""
     return ta._handle.current().is_flushed
 
 
-def disk_bytes(ta: TensorArray) -> int:
+def disk_bytes(ta: Stored) -> int:
     """Count what the files really take, gradients included: a hole in a shard takes nothing."""
-    folder = ta._handle.current().column.folder
+    folder = _folder(ta)
     if isinstance(folder, RemoteFolder):
         replies = folder.perform(*(("head", folder.key(name)) for name in folder.names()))
         return sum(size for size, _ in replies)
@@ -154,12 +173,17 @@ def disk_bytes(ta: TensorArray) -> int:
     return total
 
 
-def object_store(ta: TensorArray) -> Any:
+def object_store(ta: Stored) -> Any:
     """Return an obstore client whose root is the array, or None if that is on a local disk."""
-    folder = ta._handle.current().column.folder
+    folder = _folder(ta)
     if not isinstance(folder, RemoteFolder):
         return None
     return folder.bucket.obstore_client(folder.location, quote(folder.prefix))
+
+
+def _folder(ta: Stored) -> Folder:
+    handle = ta._handle
+    return handle.store.folder if isinstance(ta, Records) else handle.current().column.folder
 
 
 def reopener(ta: TensorArray) -> Callable[[], TensorArray]:

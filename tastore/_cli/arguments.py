@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from tastore._array.assembly import COMPRESSIONS
+from tastore._array.blocks import KERNEL_DESCRIPTION
 from tastore._cli import commands
 from tastore._cli.terminal import complain
 from tastore._model.version import __version__
@@ -19,11 +20,12 @@ class _Parser(argparse.ArgumentParser):
 def new_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="tastore",
-        description="Look at, check, import, export and copy tastore arrays.",
+        description="Look at, check, import, export and copy tastore arrays and records.",
         epilog="The exit status is 0 on success, 1 for a damaged array and 2 for other errors.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"tastore {__version__}")
+    version = f"tastore {__version__} ({KERNEL_DESCRIPTION})"
+    parser.add_argument("--version", action="version", version=version)
     choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add(
@@ -35,21 +37,31 @@ def new_parser() -> argparse.ArgumentParser:
             command.add_argument(key, metavar=key.upper(), help=meaning)
         return command
 
-    array, new = "the array: a folder or a URL", "the new array: a folder or a URL"
-    info = add("info", commands.info, "Describe an array, without reading values.", path=array)
+    array, new = "an array or records: a folder or a URL", "what to make: a folder or a URL"
+    info = add(
+        "info", commands.info, "Describe what is stored, without reading values.", path=array
+    )
     info.add_argument("--json", action="store_true", help="print one JSON object")
-    show = add("show", commands.show, "Print one element.", path=array)
+    show = add("show", commands.show, "Print one element or record.", path=array)
     show.add_argument("index", metavar="INDEX", type=int, help="a negative one counts from the end")
     add("verify", commands.verify, "Check every checksum, and list what is damaged.", path=array)
 
     import_ = add(
         "import",
         commands.import_,
-        "Make an array from files.",
+        "Make an array or records from files.",
         source=".npy, .npz, safetensors, HDF5, Zarr, Parquet or Arrow IPC, or a folder of them",
         path=new,
     )
-    import_.add_argument("--column", help="the column, dataset or tensor; nested names are dotted")
+    import_.add_argument(
+        "--column",
+        action="append",
+        help="the column, dataset or tensor; nested names are dotted; repeat it with --records",
+    )
+    import_.add_argument(
+        "--records", action="store_true", help="make records, with a field for each column"
+    )
+    import_.add_argument("--key", metavar="FIELD", help="the records' field of unique values")
     import_.add_argument(
         "--rows", action="store_true", help="make an element of each row of a folder's files"
     )
@@ -59,7 +71,7 @@ def new_parser() -> argparse.ArgumentParser:
     export = add(
         "export",
         commands.export,
-        "Write an array in another format.",
+        "Write an array or records in another format.",
         path=array,
         target="a file ending in .npy, .npz, .safetensors, .zarr, .parquet or .arrow, or a folder",
     )
@@ -67,6 +79,9 @@ def new_parser() -> argparse.ArgumentParser:
         "--plain",
         action="store_true",
         help="write nested lists, which Hugging Face datasets, DuckDB and Polars read rightly",
+    )
+    export.add_argument(
+        "--column", action="append", metavar="FIELD", help="of records, only this field; repeatable"
     )
     copy = add("copy", commands.copy, "Copy, recompress or upload.", source=array, path=new)
     copy.add_argument(

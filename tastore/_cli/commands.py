@@ -8,18 +8,18 @@ import numpy as np
 
 import tastore
 from tastore._array import blocks
+from tastore._array.blocks import Records, Stored
 from tastore._cli.terminal import describe, say, shows_progress
 from tastore._exchange.facts import gather_facts, labelled
-from tastore._exchange.source import UNNAMED
-from tastore._model.dtypes import dtype_name, is_small_float
-from tastore._model.errors import CorruptionError
+from tastore._model.dtypes import Array, dtype_name, is_small_float
+from tastore._model.errors import CorruptionError, InvalidArgumentError
 
 SUCCEEDED, DAMAGED, FAILED = range(3)
 
 
 def info(arguments: Namespace) -> int:
-    with tastore.open(arguments.path) as ta:
-        facts = gather_facts(ta) | {"disk_bytes": blocks.disk_bytes(ta)}
+    with blocks.open_stored(arguments.path) as stored:
+        facts = gather_facts(stored) | {"disk_bytes": blocks.disk_bytes(stored)}
     if arguments.json:
         print(json.dumps(facts, indent=2))
     else:
@@ -29,32 +29,41 @@ def info(arguments: Namespace) -> int:
 
 
 def show(arguments: Namespace) -> int:
-    with tastore.open(arguments.path) as ta:
-        value, index = ta[arguments.index], arguments.index % max(1, len(ta))
-        say(f"element {index}: {dtype_name(ta.dtype)}, shape {value.shape}")
+    with blocks.open_stored(arguments.path) as stored:
+        found, index = stored[arguments.index], arguments.index % max(1, len(stored))
+        if isinstance(stored, Records):
+            say(f"record {index}")
+            for name, field in stored.fields.items():
+                _show_value(name, np.asarray(found[name], field.dtype), indent="  ")
+        else:
+            _show_value(f"element {index}", found)
+    return SUCCEEDED
+
+
+def _show_value(title: str, value: Array, indent: str = "") -> None:
+    say(f"{title}: {dtype_name(value.dtype)}, shape {value.shape}")
     if is_small_float(value.dtype):
         value = value.astype(np.float32)
     # Every digit, since NumPy's default of eight would hide differences.
     for line in np.array2string(value, floatmode="unique").split("\n"):
-        say(line)
-    return SUCCEEDED
+        say(indent + line)
 
 
 def verify(arguments: Namespace) -> int:
     try:
-        with tastore.open(arguments.path) as ta:
-            damaged, size = ta.verify(progress=shows_progress()), len(ta)
+        with blocks.open_stored(arguments.path) as stored:
+            damaged, count = stored.verify(progress=shows_progress()), _counted(stored)
     except CorruptionError as error:
         say(describe(error))
         return DAMAGED
     if not damaged:
-        say(f"{ta.path} is intact: {_elements(size)}.")
+        say(f"{stored.path} is intact: {count}.")
         return SUCCEEDED
     for index in damaged:
-        say(f"element {index} is damaged")
+        say(f"{_noun(stored)} {index} is damaged")
     say(
-        f"{ta.path} is damaged: {len(damaged):,} of {_elements(size)}. Restore it from a backup, "
-        "or rescue the rest with tastore copy --skip-damaged."
+        f"{stored.path} is damaged: {len(damaged):,} of {count}. Restore it from a backup, or "
+        "rescue the rest with tastore copy --skip-damaged."
     )
     return DAMAGED
 
@@ -62,12 +71,30 @@ def verify(arguments: Namespace) -> int:
 def import_(arguments: Namespace) -> int:
     from tastore._exchange.files import formats  # Parquet is slow to import.
 
-    choices = formats.Choices(arguments.column, arguments.rows, arguments.torch)
-    ta, notes = formats.import_file(
-        arguments.source, arguments.path, choices, **_options(arguments)
+    columns, fields = arguments.column, None
+    if arguments.records:
+        if arguments.dtype is not None:
+            raise InvalidArgumentError(
+                "--dtype is for an array: each field of records keeps its column's type. Leave out "
+                "one of --dtype and --records."
+            )
+        fields = formats.Fields(columns, arguments.key)
+    elif arguments.key is not None:
+        raise InvalidArgumentError("Only records have a key. Add --records, or leave out --key.")
+    choices = formats.Choices(
+        columns[-1] if columns and not fields else None, arguments.rows, arguments.torch
     )
-    with ta:
-        say(f"Imported {_elements(len(ta))} to {ta.path} ({dtype_name(ta.dtype)}, {ta.layout}).")
+    stored, notes = formats.import_file(
+        arguments.source, arguments.path, choices, fields, **_options(arguments)
+    )
+    with stored:
+        if isinstance(stored, Records):
+            count = len(stored.fields)
+            kind = f"{count:,} field{'s' * (count > 1)}"
+            kind += "" if stored.key is None else f", key {stored.key!r}"
+        else:
+            kind = f"{dtype_name(stored.dtype)}, {stored.layout}"
+        say(f"Imported {_counted(stored)} to {stored.path} ({kind}).")
     for note in notes:
         say(note)
     return SUCCEEDED
@@ -77,17 +104,20 @@ def export(arguments: Namespace) -> int:
     from tastore._exchange.files.exports import export_file
 
     options = {"force": arguments.force, "plain": arguments.plain, "progress": shows_progress()}
-    with tastore.open(arguments.path) as ta:
-        size = len(ta)
-        export_file({UNNAMED: ta}, size, arguments.target, **options)
-    say(f"Exported {_elements(size)} to {arguments.target}.")
+    with blocks.open_stored(arguments.path) as stored:
+        if arguments.column:
+            if not isinstance(stored, Records):
+                raise InvalidArgumentError(f"{stored.path} has no fields. Leave out --column.")
+            stored = stored.select(*arguments.column)
+        size = export_file(stored, arguments.target, **options)
+    say(f"Exported {_counted(stored, size)} to {arguments.target}.")
     return SUCCEEDED
 
 
 def copy(arguments: Namespace) -> int:
     options = _options(arguments) | {"skip_damaged": arguments.skip_damaged}
-    with tastore.copy(arguments.source, arguments.path, **options) as ta:
-        say(f"Copied to {ta.path}, which has {_elements(len(ta))}.")
+    with tastore.copy(arguments.source, arguments.path, **options) as stored:
+        say(f"Copied to {stored.path}, which has {_counted(stored)}.")
     return SUCCEEDED
 
 
@@ -101,5 +131,10 @@ def _options(arguments: Namespace) -> dict[str, Any]:
     return options
 
 
-def _elements(count: int) -> str:
-    return "1 element" if count == 1 else f"{count:,} elements"
+def _noun(stored: Stored) -> str:
+    return "record" if isinstance(stored, Records) else "element"
+
+
+def _counted(stored: Stored, count: int | None = None) -> str:
+    count = len(stored) if count is None else count
+    return f"{count:,} {_noun(stored)}{'s' * (count != 1)}"

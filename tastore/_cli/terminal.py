@@ -12,6 +12,8 @@ _ADVICE = (
     (r'if_exists="replace".*', "--force."),
     (r"tastore\.copy\(path, new_path, skip_damaged=True\)", "tastore copy --skip-damaged"),
     (r"with (column|dtype)=\.$", r"with --\1."),
+    (r"with columns=\.$", "with --column."),
+    (r'with key=""', 'with --key ""'),
     (r"with plain=True", "with --plain"),
     (r"; its missing\(\) lists them", ""),
 )

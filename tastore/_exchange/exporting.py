@@ -1,11 +1,14 @@
 """What every export shares: going over the elements in bounded memory."""
 
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any, cast
 
 import numpy as np
 
 from tastore._array import blocks
+from tastore._array.blocks import Records, Stored
 from tastore._array.tensor_array import TensorArray
+from tastore._exchange.source import UNNAMED, Options
 from tastore._model.dtypes import Array, is_text
 from tastore._model.entries import CLEARED, STATE_NAMES
 from tastore._model.errors import ClearedError, ShapeError, UnwrittenError
@@ -14,6 +17,29 @@ from tastore._model.shapes import Shape
 
 Arrays = Mapping[str, TensorArray]  # The columns of a table, of which an array has one.
 _TEXT_ITEM_BYTES = 64  # Each becomes a Python object.
+
+
+def arrays_of(stored: Stored) -> Arrays:
+    if isinstance(stored, Records):
+        return {name: stored[name] for name in stored.fields}
+    return {UNNAMED: stored}
+
+
+def attrs_of(stored: Stored) -> dict[str, Any]:
+    """Read the attrs in one step; `dict` would read the file again for each key."""
+    return cast(dict[str, Any], stored.attrs).copy()
+
+
+def shared_options(stored: Stored) -> Options:
+    """Return what records have beyond their columns, which an import finds as `Source.shared`."""
+    if not isinstance(stored, Records):
+        return {}
+    fields = stored.fields
+    return {
+        "key": stored.key if stored.key in fields else None,
+        "compression": {name: field.compression for name, field in fields.items()},
+        "attrs": attrs_of(stored),
+    }
 
 
 def bounded_indices(arrays: Collection[TensorArray], size: int) -> Iterator[Array]:

@@ -1,46 +1,62 @@
-"""What there is to say about an array, for `tastore info` and for notebooks."""
+"""What there is to say about an array or records, for `tastore info` and for notebooks."""
 
 import json
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from tastore._array import blocks
+from tastore._array.blocks import Records, Stored
 from tastore._array.tensor_array import TensorArray
+from tastore._exchange.exporting import arrays_of, attrs_of
+from tastore._exchange.source import UNNAMED
 from tastore._model.dtypes import Array, dtype_name
 from tastore._model.entries import DAMAGED, STATE_NAMES, UNWRITTEN
 from tastore._model.indices import as_index_array
 from tastore._model.shapes import PartialShape
 
 Facts = dict[str, Any]
+_FLAGS = ("dynamic_size", "clear_after_read", "identical_element_shapes")
 
 
-def gather_facts(ta: TensorArray, max_shards: int | None = None) -> Facts:
+def gather_facts(stored: Stored, max_shards: int | None = None) -> Facts:
     """Read no values. The index is left unread too if it has more than `max_shards` files."""
-    shards = blocks.occupied_shards(ta, max_shards)
-    size = len(ta)  # After the shards, so that it covers them whatever a writer adds.
-    facts = {
-        "path": str(ta.path),
-        "tensor_array_name": ta.tensor_array_name,
+    arrays = arrays_of(stored)
+    limit = None if max_shards is None else max(1, max_shards // len(arrays))
+    shards = {name: blocks.occupied_shards(ta, limit) for name, ta in arrays.items()}
+    size = len(stored)  # After the shards, so that it covers them whatever a writer adds.
+    columns = {name: _column_facts(ta) for name, ta in arrays.items()}
+    for name, ta in arrays.items() if None not in shards.values() else ():
+        columns[name] |= _census(ta, shards[name] or [], size)
+    facts = {"path": str(stored.path), "size": size, "flushed": blocks.is_flushed(stored)}
+    if isinstance(stored, Records):
+        facts |= _records_facts(stored, columns)
+    else:
+        facts |= _array_facts(stored) | columns[UNNAMED]
+    return facts | {"attrs": attrs_of(stored)}
+
+
+def _column_facts(ta: TensorArray) -> Facts:
+    return {
         "dtype": dtype_name(ta.dtype),
         "layout": ta.layout,
-        "size": size,
         "element_shape": ta.element_shape,
-        "dynamic_size": ta.dynamic_size,
-        "clear_after_read": ta.clear_after_read,
-        "identical_element_shapes": ta.identical_element_shapes,
         "compression": blocks.compression_of(ta),
-        "grad_sources": ta.grad_sources(),
-        "flushed": blocks.is_flushed(ta),
     }
-    if shards is not None:
-        facts |= _census(ta, shards, size)
-    return facts | {"attrs": attrs_of(ta)}
 
 
-def attrs_of(ta: TensorArray) -> dict[str, Any]:
-    """Read the attrs in one step; `dict` would read the file again for each key."""
-    return cast(dict[str, Any], ta.attrs).copy()
+def _array_facts(ta: TensorArray) -> Facts:
+    flags = {flag: getattr(ta, flag) for flag in _FLAGS}
+    return {"tensor_array_name": ta.tensor_array_name, **flags, "grad_sources": ta.grad_sources()}
+
+
+def _records_facts(records: Records, fields: dict[str, Facts]) -> Facts:
+    facts: Facts = {"key": records.key, "capacity": records.capacity, "appended": records.appended}
+    if states := [field["states"] for field in fields.values() if "states" in field]:
+        facts["states"] = max(states, key=lambda counts: counts["damaged"])  # Else all agree.
+        for total in ("nbytes", "stored_bytes"):
+            facts[total] = sum(field[total] for field in fields.values())
+    return facts | {"fields": fields}
 
 
 def _census(ta: TensorArray, shards: list[range], size: int) -> Facts:
@@ -70,34 +86,56 @@ def _census(ta: TensorArray, shards: list[range], size: int) -> Facts:
 
 def labelled(facts: Facts) -> list[tuple[str, str]]:
     """Put the facts into words. The text is the user's in part, and not yet escaped."""
-    flags = ("dynamic_size", "clear_after_read", "identical_element_shapes")
-    lines = [("path", facts["path"])]
-    if facts["tensor_array_name"]:
-        lines.append(("name", facts["tensor_array_name"]))
-    lines += [
-        ("dtype", facts["dtype"]),
-        ("layout", facts["layout"]),
-        ("size", f"{facts['size']:,}"),
-        ("element shape", _shape_text(facts["element_shape"])),
-        ("flags", ", ".join(flag for flag in flags if facts[flag]) or "none"),
-        ("compression", facts["compression"] or "none"),
-    ]
+    is_records = "fields" in facts
+    lines = [("path", facts["path"]), *(_records_lines if is_records else _array_lines)(facts)]
     if "states" in facts:
         states = [f"{count:,} {state}" for state, count in facts["states"].items() if count]
-        lines += [
-            ("elements", ", ".join(states) or "none"),
-            ("shapes", "; ".join(map(_range_text, facts["shapes"])) or "none"),
-            ("values", _bytes_text(facts["nbytes"])),
-            ("stored", _bytes_text(facts["stored_bytes"])),
-        ]
+        lines.append(("records" if is_records else "elements", ", ".join(states) or "none"))
+        if not is_records:
+            lines.append(("shapes", _ranges_text(facts["shapes"]) or "none"))
+        lines.append(("values", _bytes_text(facts["nbytes"])))
+        lines.append(("stored", _bytes_text(facts["stored_bytes"])))
     if "disk_bytes" in facts:
         lines.append(("on disk", _bytes_text(facts["disk_bytes"])))
     if not facts["flushed"]:
         lines.append(("flushed", "no: stock Zarr readers do not see the latest changes"))
-    lines.append(("gradients", ", ".join(map(repr, facts["grad_sources"])) or "none"))
+    if not is_records:
+        lines.append(("gradients", ", ".join(map(repr, facts["grad_sources"])) or "none"))
     attrs = facts["attrs"]
     lines.append(("attrs", json.dumps(attrs, ensure_ascii=False) if attrs else "none"))
     return lines
+
+
+def _array_lines(facts: Facts) -> list[tuple[str, str]]:
+    return [
+        *([("name", facts["tensor_array_name"])] if facts["tensor_array_name"] else []),
+        ("dtype", facts["dtype"]),
+        ("layout", facts["layout"]),
+        ("size", f"{facts['size']:,}"),
+        ("element shape", _shape_text(facts["element_shape"])),
+        ("flags", ", ".join(flag for flag in _FLAGS if facts[flag]) or "none"),
+        ("compression", facts["compression"] or "none"),
+    ]
+
+
+def _records_lines(facts: Facts) -> list[tuple[str, str]]:
+    lines = [("size", f"{facts['size']:,}"), ("key", facts["key"] or "none")]
+    if facts["capacity"]:
+        lines.append(("ring", f"capacity {facts['capacity']:,}, {facts['appended']:,} appended"))
+    for name, field in facts["fields"].items():
+        parts = [
+            field["dtype"],
+            f"shape {_shape_text(field['element_shape'])}",
+            _ranges_text(field.get("shapes", [])) if field["layout"] == "ragged" else "",
+            field["compression"],
+            _bytes_text(field["nbytes"]) if "nbytes" in field else "",
+        ]
+        lines.append(("field", f"{name}: {', '.join(filter(None, parts))}"))
+    return lines
+
+
+def _ranges_text(shapes: list[dict[str, list[int]]]) -> str:
+    return "; ".join(map(_range_text, shapes))
 
 
 def _shape_text(shape: PartialShape) -> str:

@@ -12,6 +12,7 @@ from tastore._model.shapes import PartialShape
 
 Options = dict[str, Any]  # For `tastore.create`.
 UNNAMED = "value"  # What a column goes by if it has no name of its own.
+RECORDS_KEY = "tastore_records"  # In the metadata of an export of records.
 _LISTED_NAMES = 20
 _OBJECT_BYTES = 128  # What Python takes for each text or array, beyond its values.
 
@@ -53,6 +54,10 @@ class Source(ABC):
     # Each column's name, dotted if nested, with the format's own spelling, which may be "".
     names: dict[str, str]
     unread_files: Iterable[str] = ()
+    has_samples = False  # Whether an element is a file, so that batches have `samples`.
+    # The `attrs` of the whole and, if it is an export of records, their `key` and each field's
+    # `compression`. It is complete once `read` has been called.
+    shared: Mapping[str, Any] = {}
 
     @abstractmethod
     def read(self, wanted: Mapping[str, Wanted]) -> Stream:
@@ -67,6 +72,16 @@ class Source(ABC):
         if isinstance(column, str) and self.names.get(column):
             return column
         return next((name for name, own in self.names.items() if own and own == column), None)
+
+    def choose_many(self, columns: Iterable[Any] | None) -> list[str]:
+        """Return the names of `columns`, or of all. A struct or a group stands for its members."""
+        if columns is None:
+            return list(self.names) or [self.choose(None)]
+        chosen = []
+        for column in columns:
+            members = [name for name in self.names if name.startswith(f"{column}.")]
+            chosen += members if members and not self.find(column) else [self.choose(str(column))]
+        return list(dict.fromkeys(chosen))
 
     def choose(self, column: Any) -> str:
         """Return the name of `column`, or without one of the only likely column."""
@@ -85,11 +100,17 @@ class Source(ABC):
         )
 
 
-def in_common(first: Options, other: Options) -> Options:
-    """Describe an array that holds two parts of a column. The caller settles its dtype."""
+def agreed(first: Mapping[str, Any], other: Mapping[str, Any]) -> Options:
+    """Return the options, and the attrs among them, that are the same in both."""
     shared = {key: value for key, value in first.items() if other.get(key) == value}
     attrs, others = first.get("attrs", {}), other.get("attrs", {})
     shared["attrs"] = {key: attrs[key] for key in attrs if (key, attrs[key]) in others.items()}
+    return shared
+
+
+def in_common(first: Options, other: Options) -> Options:
+    """Describe an array that holds two parts of a column. The caller settles its dtype."""
+    shared = agreed(first, other)
     one, two = first["element_shape"], other["element_shape"]
     shared["element_shape"] = None
     if one is not None and two is not None and len(one) == len(two):

@@ -217,6 +217,19 @@ def test_a_zipped_tastore_array_is_not_taken_for_plain_zarr(cli):
     assert "unzipped" in cli.fails("import", shutil.make_archive("in", "zip", "in"), "new")
 
 
+@pytest.mark.parametrize("shape", [(2,), (None,), None])
+@pytest.mark.parametrize("zipped", [False, True])
+def test_a_whole_tastore_array_in_an_archive_or_a_group_gives_its_values(cli, zipped, shape):
+    zarr.open_group("in", mode="w")
+    values = np.array([[1.5, 2], [3, 4]]).astype("bfloat16")
+    with tastore.create("in/x", "bfloat16", element_shape=shape, attrs={"a": 1}) as ta:
+        ta.extend(values)
+    cli("import", shutil.make_archive("in", "zip", "in/x") if zipped else "in", "new")
+    new = tastore.open("new")
+    assert (new.element_shape, dict(new.attrs)) == (shape, {"a": 1})
+    assert_same(np.stack(list(new)), values)
+
+
 def test_a_tastore_array_is_not_taken_for_plain_zarr(cli):
     tastore.create("in", "int8", 2).write(1, [1, 2])
     cli("import", "in", "new")

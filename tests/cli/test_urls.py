@@ -27,3 +27,16 @@ def test_every_command_takes_a_url(cli, s3):
     assert_same(tastore.open("local")[:], values)
     cli("copy", "local", s3.url, "--force")
     assert "local path" in cli.fails("export", "local", f"{s3.url}.npy")
+
+
+def test_every_command_takes_records_at_a_url(cli, s3):
+    np.savez("in.npz", x=[[1, 2], [3, 4]], k=[7, 8])
+    cli("import", "in.npz", s3.url, "--records", "--key", "k")
+    facts = json.loads(cli("info", s3.url, "--json"))
+    assert (facts["key"], facts["disk_bytes"]) == ("k", sum(map(len, s3.contents().values())))
+    assert "[3 4]" in cli("show", s3.url, 1)
+    assert "int64" in cli("info", f"{s3.url}/x")
+    assert "intact: 2 records" in cli("verify", s3.url)
+    cli("export", s3.url, "out.parquet")
+    cli("import", "out.parquet", "local", "--records")
+    assert tastore.records.open("local").by_key[8]["x"].tolist() == [3, 4]

@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from tastore import records
 from tastore._model.dtypes import SMALL_FLOATS, as_dtype
+from tastore.records import Field
+from tests.support import assert_all_same
 
 NUMBERS = ["bool", "float16", "float32", "float64", "complex64", "complex128"]
 NUMBERS += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -25,3 +28,32 @@ def sample(name, shape, seed=0):
         counts[seed % 2 :: 2] = np.iinfo(np.int64).min
         return counts.view(dtype).reshape(shape)
     return np.frombuffer(random.bytes(count * dtype.itemsize), dtype).reshape(shape)
+
+
+def sample_records(path, holes=False):
+    """Three records with fields of most kinds. `holes` adds a cleared and an unwritten one."""
+    fields = {
+        "name": str,
+        "label": "int64",
+        "ids": Field("int32", [None]),
+        "hidden": Field("float32", [None, 2], compression="zstd"),
+        "blocks.4.resid": Field("bfloat16", [2]),
+        "any": Field("uint8", None),
+        "at": "datetime64[s]",
+    }
+    ds = records.create(path, fields, 5 if holes else 3, key="name", attrs={"model": "tiny"})
+    for at in range(3 + holes):
+        values = f"doc-{at}", at, np.arange(at), np.full((at, 2), 0.5), [at, 1.5], [[at] * at]
+        time = np.datetime64(at or "NaT", "s")
+        ds.write(at, dict(zip(fields, (*values, time), strict=True)))
+    return ds.clear([3]) if holes else ds
+
+
+def assert_same_records(actual, expected):
+    assert list(actual.fields.items()) == list(expected.fields.items())
+    assert (len(actual), dict(actual.attrs)) == (len(expected), dict(expected.attrs))
+    assert actual.key == (expected.key if expected.key in expected.fields else None)
+    written = expected.written()
+    assert actual.written().tolist() == written.tolist()
+    for name in expected.fields:
+        assert_all_same(actual[name][written], expected[name][written])

@@ -44,6 +44,11 @@ def test_a_label_never_wins_over_vectors_that_need_a_choice(path, vectors):
         tastore.from_arrow(pa.table({"label": [7], "features": vectors}), path)
 
 
+def test_the_only_scalar_column_wins_over_a_struct_of_scalars(path):
+    table = pa.table({"score": [0.5], "meta": [{"id": 7, "from": {"site": "a"}}]})
+    assert listed(tastore.from_arrow(table, path)) == [0.5]
+
+
 @routes
 def test_lists_of_tensors(tmp_path, route):
     frames = pa.FixedShapeTensorArray.from_numpy_ndarray(X)
@@ -153,6 +158,12 @@ def test_whatever_arrow_can_cast(path, column, dtype, expected):
 def test_a_cast_that_would_lose_a_value_is_refused(path, column, dtype, problem):
     with pytest.raises(tastore.InvalidArgumentError, match=problem):
         tastore.from_arrow(pa.array(column), path, dtype=dtype)
+
+
+def test_integers_that_are_unlike_an_export_are_cast_as_numbers(path):
+    table = pa.table({"depth": pa.array([[3, 512]], pa.list_(pa.uint16()))})
+    with pytest.warns(RuntimeWarning, match="as numbers"):
+        assert listed(tastore.from_arrow(table, path, dtype="bfloat16")) == [[3, 512]]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])

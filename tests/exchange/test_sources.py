@@ -1,4 +1,4 @@
-"""Several columns at once: sources stream them aligned, and exports write them side by side."""
+"""Several columns at once: sources stream them aligned."""
 
 from contextlib import ExitStack
 
@@ -9,10 +9,8 @@ import pytest
 import zarr
 
 import tastore
-from tastore._exchange.files.exports import export_file
 from tastore._exchange.files.formats import Choices, open_source
 from tastore._exchange.source import Wanted
-from tests.support import assert_same
 
 X = np.arange(40_000 * 2).reshape(-1, 2)
 TEXTS = list(map(str, range(len(X))))
@@ -53,21 +51,3 @@ def test_samples_come_with_their_files_names(path):
         np.savez(path / f"cats/v1.{number}.npz", x=X[number], y=number)
     expected = [X[9:11].tolist(), [9, 10]], ["cats/v1.9", "cats/v1.10"]
     assert read_all(path, ["x", "y"]) == expected
-
-
-def test_several_arrays_export_side_by_side(tmp_path):
-    safetensors = pytest.importorskip("safetensors.numpy")
-    arrays = {
-        "flag": tastore.TensorArray("bool", 3).unstack([True, False, True]),
-        "x": tastore.TensorArray("int64", 3).unstack(X[:3]),
-    }
-    options = {"force": False, "progress": False}
-    export_file(arrays, 3, str(tmp_path / "a.parquet"), plain=True, **options)
-    table = pq.ParquetFile(tmp_path / "a.parquet").read()
-    assert table.to_pydict() == {"flag": [True, False, True], "x": X[:3].tolist()}
-    export_file(arrays, 3, str(tmp_path / "a.safetensors"), plain=False, **options)
-    loaded = safetensors.load_file(tmp_path / "a.safetensors")
-    assert_same(loaded["x"], X[:3])
-    assert loaded["flag"].tolist() == [True, False, True]
-    with pytest.raises(tastore.InvalidArgumentError, match="holds one array"):
-        export_file(arrays, 3, str(tmp_path / "a.npy"), plain=False, **options)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from tastore._exchange.arrow.values import (
     from_arrow_values,
     numpy_dtype,
 )
-from tastore._exchange.source import Options, Piece, Wanted, pickled
+from tastore._exchange.source import UNNAMED, Options, Piece, Wanted, pickled
 from tastore._model.dtypes import SMALL_FLOATS, Array, DType, as_dtype, dtype_name, is_small_float
 from tastore._model.errors import DTypeError, ShapeError
 from tastore._model.indices import Block
@@ -37,6 +38,8 @@ class Column:
         if extension_name(field) == "arrow.py_extension_type":  # Its shape would be lost.
             raise pickled(self._where)
         self.layout = layout = layout_of(field, members)
+        # Other tools drop an export's metadata, but keep its column's name or its tensor type.
+        self._is_like_export = field.name == UNNAMED or any(a.kind != "list" for a in layout.axes)
         type_ = storage_of(layout.values.type)
         self._dtype = numpy_dtype(type_)  # What the values stand for.
         if extension_name(layout.values) == "lance.bfloat16" and type_ == pa.binary(2):
@@ -83,11 +86,18 @@ class Column:
         if wanted is None or (is_export and self._dtype != numpy_dtype(type_)):
             return None
         if is_small_float(wanted) and type_ == arrow_type(wanted) and not is_export:
-            raise DTypeError(
-                f"Cannot import {self._where} as {dtype_name(wanted)}: its {type_} values may be "
-                "numbers, or the bits that an export holds. If they are bits, pass the exported "
-                "table or file itself, or export with plain=True. If they are numbers, import "
-                "them as they are and then copy the array with that dtype."
+            if self._is_like_export:
+                raise DTypeError(
+                    f"Cannot import {self._where} as {dtype_name(wanted)}: its {type_} values may "
+                    "be numbers, or the bits that an export holds. If they are bits, pass the "
+                    "exported table or file itself, or export with plain=True. If they are "
+                    "numbers, import them as they are and then copy the array with that dtype."
+                )
+            warnings.warn(
+                f"The {type_} values of {self._where} were cast to {dtype_name(wanted)} as "
+                "numbers. If they are the bits that an export holds, export with plain=True.",
+                RuntimeWarning,
+                stacklevel=2,
             )
         return cast_type(self._dtype, wanted)
 

@@ -18,8 +18,8 @@ from tastore._exchange.arrow.values import (
     arrow_type,
     to_arrow_values,
 )
-from tastore._exchange.exporting import Arrays, bounded_indices
-from tastore._exchange.facts import attrs_of
+from tastore._exchange.exporting import Arrays, attrs_of, bounded_indices
+from tastore._exchange.source import RECORDS_KEY, Options
 from tastore._model.dtypes import Array, DType, dtype_name, is_small_float, is_text, zero_of
 from tastore._model.errors import ShapeError
 from tastore._model.indices import Block, as_index_array, elements_of
@@ -27,15 +27,20 @@ from tastore._model.limits import MAX_DIMENSION
 from tastore._model.shapes import Shape, is_full
 
 
-def to_arrow(arrays: Arrays, size: int, plain: bool) -> pa.RecordBatchReader:
-    """Stream the first `size` elements, with a column for each array."""
-    schema = pa.schema(_field(name, ta, plain) for name, ta in arrays.items())
+def to_arrow(
+    arrays: Arrays, size: int, plain: bool, shared: Options | None = None
+) -> pa.RecordBatchReader:
+    """Stream the first `size` elements of an array, or of fields. Each batch is of one commit."""
+    fields = [_field(name, ta, plain) for name, ta in arrays.items()]
+    schema = pa.schema(fields, {RECORDS_KEY: json.dumps(shared)} if shared else None)
 
     def batches() -> Iterator[pa.RecordBatch]:
         # A few MiB or one element at a time, which stays within Arrow's 32-bit offsets.
         for indices in bounded_indices(arrays.values(), size):
-            typed = zip(arrays.values(), schema.types, strict=True)
-            yield pa.record_batch([_column(*pair, indices) for pair in typed], schema=schema)
+            read = blocks.read_present(arrays.values(), indices)
+            typed = zip(arrays.values(), schema.types, read, strict=True)
+            columns = [_column(ta, type_, *values) for ta, type_, values in typed]
+            yield pa.record_batch(columns, schema=schema)
 
     return pa.RecordBatchReader.from_batches(schema, batches())
 
@@ -95,8 +100,7 @@ def _ranks(ta: TensorArray) -> list[int]:
     return sorted(ranks)
 
 
-def _column(ta: TensorArray, type_: pa.DataType, indices: Array) -> pa.Array:
-    present, block = blocks.read_present(ta, indices)
+def _column(ta: TensorArray, type_: pa.DataType, present: Array, block: Block) -> pa.Array:
     storage_type = getattr(type_, "storage_type", type_)
     if pa.types.is_struct(storage_type):
         column = _with_shapes(ta, storage_type, present, elements_of(block))

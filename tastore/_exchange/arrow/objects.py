@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tastore._array.tensor_array import TensorArray
+from tastore._array.blocks import Stored
 from tastore._exchange.arrow.layout import Path, has_shapes
 from tastore._exchange.arrow.table_source import Table
 from tastore._exchange.arrow.values import VARIABLE_SHAPE_TENSOR
@@ -23,7 +23,7 @@ _IN_MEMORY = "the Arrow data"
 def table_of(data: Any) -> Table:
     """Understand whatever holds or streams Arrow data."""
     data = _without_polars_tensor_types(data)
-    if isinstance(data, TensorArray):
+    if isinstance(data, Stored):
         return _table_of_batches(data.to_arrow(), len(data))
     if isinstance(data, pa.RecordBatchReader):
         return _table_of_batches(data, None)

@@ -1,6 +1,7 @@
 """Arrow tables, one after the other, as a source."""
 
 import functools
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,17 @@ from tastore._exchange.arrow.empty_rows import with_inner_lengths
 from tastore._exchange.arrow.layout import Path, layout_of, paths_in, storage_of
 from tastore._exchange.arrow.slicing import bounded_slices
 from tastore._exchange.arrow.values import numpy_dtype
-from tastore._exchange.source import Batch, Options, Source, Stream, Wanted, in_common, reading
+from tastore._exchange.source import (
+    RECORDS_KEY,
+    Batch,
+    Options,
+    Source,
+    Stream,
+    Wanted,
+    agreed,
+    in_common,
+    reading,
+)
 from tastore._model.dtypes import DType, dtype_name, is_small_float
 from tastore._model.errors import DTypeError, InvalidArgumentError
 
@@ -62,7 +73,7 @@ class TableSource(Source):
             usable = [name for name, field in fields.items() if _has_dtype(field)]
         nested = [name for name in fields if pa.types.is_nested(storage_of(fields[name].type))]
         # Vectors that cannot be read as they are must not let the label beside them win.
-        scalars = [] if nested else usable
+        scalars = usable if all(_holds_only_scalars(fields[name].type) for name in nested) else []
         return [name for name in nested if name in usable] or scalars or list(fields)
 
     def read(self, wanted: Mapping[str, Wanted]) -> Stream:
@@ -93,6 +104,8 @@ class TableSource(Source):
                     yield Batch(pieces)
                     start += len(batch)
 
+        with reading(self.where, self._tables[0].kind):
+            self.shared = functools.reduce(agreed, map(_shared_options, self._tables))
         nested_lists = {}
         for name in wanted:
             shape = wanted[name].element_shape or options[name]["element_shape"] or ()
@@ -133,6 +146,17 @@ def _holding_all(dtypes: list[DType]) -> DType | None:
     widest = np.result_type(*dtypes)
     has_wide_integers = any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes)
     return None if widest.kind == "f" and has_wide_integers else widest
+
+
+def _shared_options(table: Table) -> Options:
+    return dict(json.loads((table.schema.metadata or {}).get(RECORDS_KEY.encode(), "{}")))
+
+
+def _holds_only_scalars(type_: pa.DataType) -> bool:
+    type_ = storage_of(type_)
+    if pa.types.is_struct(type_):
+        return all(_holds_only_scalars(member.type) for member in type_)
+    return not pa.types.is_nested(type_)
 
 
 def _is_untyped(field: pa.Field) -> bool:

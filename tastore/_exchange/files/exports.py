@@ -13,18 +13,19 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from tastore._array import assembly
+from tastore._array.blocks import Records, Stored
 from tastore._array.tensor_array import TensorArray
 from tastore._exchange.arrow.export import to_arrow
-from tastore._exchange.exporting import Arrays
+from tastore._exchange.exporting import arrays_of, shared_options
 from tastore._exchange.files import arrow_files, numpy_files, zarr_files
 from tastore._exchange.files.folders import local_path
-from tastore._exchange.files.safetensors_files import export_safetensors
+from tastore._exchange.files.safetensors_export import export_safetensors
 from tastore._model.dtypes import dtype_name, is_small_float
 from tastore._model.errors import ArrayExistsError, DTypeError, InvalidArgumentError, storage_error
 from tastore._model.extras import Advance, progress_bar
 
 IsOwnKind = Callable[[Path], bool]
-Export = Callable[[Arrays, int, Path, Advance], None]
+Export = Callable[[Stored, int, Path, Advance], None]
 
 _WIDENED = (
     "NumPy's format has no {0}, so the values were written as float32. Importing with --dtype {0} "
@@ -44,20 +45,22 @@ class _Format(NamedTuple):
 
 
 def _of_one(export: Callable[[TensorArray, int, Path, Advance], None]) -> Export:
-    def export_only(arrays: Arrays, size: int, target: Path, advance: Advance) -> None:
-        if len(arrays) > 1:
+    def export_only(stored: Stored, size: int, target: Path, advance: Advance) -> None:
+        if isinstance(stored, Records):
             raise InvalidArgumentError(
-                "This format holds one array. Export several as .parquet, .arrow or .safetensors."
+                f"Cannot export {stored.path} in this format, which holds one array and not "
+                "records. Export them as .parquet, .arrow or .safetensors, or export one field, "
+                f"such as {stored.path}/{next(iter(stored.fields))}."
             )
-        export(next(iter(arrays.values())), size, target, advance)
+        export(stored, size, target, advance)
 
     return export_only
 
 
 def _export_table(
-    suffix: str, plain: bool, arrays: Arrays, size: int, target: Path, advance: Advance
+    suffix: str, plain: bool, stored: Stored, size: int, target: Path, advance: Advance
 ) -> None:
-    reader = to_arrow(arrays, size, plain)
+    reader = to_arrow(arrays_of(stored), size, plain, shared_options(stored))
     try:
         with target.open("wb") as sink, arrow_files.WRITERS[suffix](sink, reader.schema) as writer:
             for batch in reader:
@@ -83,27 +86,24 @@ _FOLDER = _Format(
 )
 
 
-def export_file(
-    arrays: Arrays, size: int, target: str, *, force: bool, plain: bool, progress: bool
-) -> None:
-    """Write the first `size` elements of each array to `target`."""
-    location = Path(local_path(target, "export to"))
+def export_file(stored: Stored, target: str, *, force: bool, plain: bool, progress: bool) -> int:
+    """Write the elements or records that there are now to `target`, and return their number."""
+    location, own, size = Path(local_path(target, "export to")), Path(stored.path), len(stored)
     format_ = _format_of(target, location, plain)
-    for ta in arrays.values():
-        own = Path(ta.path)
-        if own in location.parents or location in own.parents or not location.name:
-            raise InvalidArgumentError(
-                f"Cannot export {ta.path} to {location}: one lies inside the other. Choose another "
-                "path."
-            )
+    if own in location.parents or location in own.parents or not location.name:
+        raise InvalidArgumentError(
+            f"Cannot export {stored.path} to {location}: one lies inside the other. Choose another "
+            "path."
+        )
     with (
         _staged(location, format_.kind, format_.is_own_kind, force) as staged,
         progress_bar(progress, "Exporting", size) as advance,
     ):
-        format_.export(arrays, size, staged, advance)
-    small = {dtype_name(ta.dtype) for ta in arrays.values() if is_small_float(ta.dtype)}
+        format_.export(stored, size, staged, advance)
+    small = {dtype_name(ta.dtype) for ta in arrays_of(stored).values() if is_small_float(ta.dtype)}
     for name in sorted(small) if format_.small_float_warning else ():
         warnings.warn(format_.small_float_warning.format(name), RuntimeWarning, stacklevel=2)
+    return size
 
 
 def _format_of(target: str, location: Path, plain: bool) -> _Format:

@@ -2,13 +2,14 @@
 
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tastore._array import blocks, stored
-from tastore._array.tensor_array import TensorArray
+from tastore._array.blocks import Records, Stored
+from tastore._exchange.arrow.convert import source_of
 from tastore._exchange.files import arrow_files, folders, npy_format, tensor_source
 from tastore._exchange.files.folders import ZARR_MARKS, suffix_of
 from tastore._exchange.files.hdf5_files import HDF5, is_hdf5
@@ -17,6 +18,7 @@ from tastore._exchange.files.safetensors_files import SAFETENSORS, is_safetensor
 from tastore._exchange.files.tensors import Format
 from tastore._exchange.files.torch_files import TORCH
 from tastore._exchange.importing import import_array
+from tastore._exchange.importing_records import import_records
 from tastore._exchange.source import Source, listed, no_columns, pickled, reading
 from tastore._model.errors import InvalidArgumentError
 from tastore._model.locations import is_url, local_location
@@ -40,31 +42,65 @@ class Choices(NamedTuple):
     torch: bool = False
 
 
+class Fields(NamedTuple):
+    """What the user says about the records to make."""
+
+    columns: Sequence[str] | None = None
+    key: str | None = None
+
+
 def import_file(
-    source: str, path: str, choices: Choices, **options: Any
-) -> tuple[TensorArray, list[str]]:
-    """Import with the options of `tastore.from_arrow`. Also say what was and was not read."""
+    source: str, path: str, choices: Choices, fields: Fields | None = None, **options: Any
+) -> tuple[Stored, list[str]]:
+    """Make an array or, with `fields`, records. Also say what was and was not read."""
     location = folders.local_path(source, "import from")
-    # As plain Zarr it would be only the last flush, with zeros for holes and bytes for tensors.
-    if os.path.isdir(location) and blocks.is_array(location):
-        if choices.column is not None:
-            raise no_columns(location)
-        return stored.copy(location, path, **options), []
-    if not is_url(path) and Path(local_location(path)) in Path(location).parents:
-        raise InvalidArgumentError(
-            f"Cannot import {location} to {path}: it lies inside that folder. Choose another path."
-        )
     with ExitStack() as opened:
-        found = open_source(location, choices, opened)
-        name = found.choose(choices.column)
-        return import_array(found, name, path, **options), list(_account(found, name))
+        # As plain Zarr it would be only the last flush, with zeros for holes and bytes for tensors.
+        if _is_stored(location):
+            own = blocks.open_stored(location)
+            opened.callback(own.close)
+            if fields is None or (isinstance(own, Records) and fields == Fields()):
+                return stored.copy(_column_of(own, choices.column), path, **options), []
+            found = source_of(own)
+            found.where = location
+        elif not is_url(path) and Path(local_location(path)) in Path(location).parents:
+            raise InvalidArgumentError(
+                f"Cannot import {location} to {path}: it lies inside that folder. Choose another "
+                "path."
+            )
+        else:
+            found = open_source(location, choices, opened)
+        if fields is None:
+            name = found.choose(choices.column)
+            return import_array(found, name, path, **options), list(_account(found, [name]))
+        records = import_records(found, fields.columns, path, key=fields.key, **options)
+        return records, list(_account(found, found.choose_many(fields.columns)))
 
 
-def _account(source: Source, name: str) -> Iterator[str]:
-    if source.names[name]:
-        yield f"Took {source.noun} {source.names[name]!r}."
-    if others := [own for other, own in source.names.items() if other != name]:
-        yield f"Left unread: {source.noun}{'s' * (len(others) > 1)} {listed(others)}."
+def _is_stored(location: str) -> bool:
+    """Tell whether it is a tastore array, records, or a field of those."""
+    is_node = os.path.isfile(os.path.join(location, "zarr.json"))
+    return os.path.isdir(location) and (
+        blocks.is_array(location) or (is_node and blocks.is_array(os.path.dirname(location)))
+    )
+
+
+def _column_of(own: Stored, column: str | None) -> Stored:
+    if column is None:
+        return own
+    if not isinstance(own, Records):
+        raise no_columns(str(own.path))
+    return cast(Stored, own[column])
+
+
+def _account(source: Source, taken: Collection[str]) -> Iterator[str]:
+    def named(names: list[str]) -> str:
+        return f"{source.noun}{'s' * (len(names) > 1)} {listed(names)}"
+
+    if spelled := [source.names[name] for name in taken if source.names[name]]:
+        yield f"Took {named(spelled)}."
+    if others := [own for name, own in source.names.items() if name not in taken]:
+        yield f"Left unread: {named(others)}."
     if files := list(source.unread_files):
         yield f"Left unread in the folder: {listed(files)}."
 

@@ -33,7 +33,8 @@ def _open(file: str, opened: ExitStack) -> Contents:
             for name in names
             if isinstance(node := root.get(name), h5py.Dataset) and node.shape is not None
             for path in _members(node.dtype)
-        }
+        },
+        shared={"attrs": _attrs(root)},
     )
 
 
@@ -70,8 +71,11 @@ def _tensor(root: Any, name: str, path: tuple[str, ...], opened: ExitStack) -> T
         items = values.tolist()
         return [np.asarray(item) for item in items] if values.ndim else np.asarray(items)
 
-    attrs = {key: _plain(value) for key, value in dataset.attrs.items()}
-    return Tensor(shape, dtype, read, (dataset.chunks or (1,))[0], attrs)
+    return Tensor(shape, dtype, read, (dataset.chunks or (1,))[0], _attrs(dataset))
+
+
+def _attrs(node: Any) -> dict[str, Any]:
+    return {key: _plain(value) for key, value in node.attrs.items()}
 
 
 def _plain(value: Any) -> Any:

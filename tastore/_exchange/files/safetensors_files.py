@@ -1,27 +1,22 @@
-"""safetensors files, in and out."""
+"""safetensors files, in."""
 
 import functools
 import json
 import math
-from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from tastore._array import blocks
-from tastore._array.tensor_array import TensorArray
-from tastore._exchange.exporting import Arrays, common_shape, element_shapes, value_blocks
-from tastore._exchange.facts import attrs_of
-from tastore._exchange.files.tensors import Contents, Format, Key, Remapped, Tensor
+from tastore._exchange.files.tensors import Contents, Format, Key, Remapped, Tensor, rows_tensor
+from tastore._exchange.source import RECORDS_KEY
 from tastore._model.casting import to_numpy
-from tastore._model.dtypes import Array, as_dtype, dtype_name
-from tastore._model.errors import DTypeError, InvalidArgumentError
-from tastore._model.extras import Advance, require
-from tastore._model.shapes import Shape
+from tastore._model.dtypes import Array, as_dtype
+from tastore._model.errors import DTypeError
+from tastore._model.extras import require
+from tastore._model.indices import Block
+from tastore._model.shapes import as_partial_shape
 
-_CODES = {
+CODES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
     "complex64": "C64",
@@ -34,9 +29,8 @@ _CODES = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
-_DTYPES = {code: name for name, code in _CODES.items()}
-_OWN_KEY = "tastore"  # In the metadata: each array's attrs, and which arrays are ragged.
-_MAX_HEADER_BYTES = 100_000_000  # The library reads no more.
+_DTYPES = {code: name for name, code in CODES.items()}
+OWN_KEY = "tastore"  # In the metadata: each array's attrs, and which arrays are ragged.
 
 
 def is_safetensors(head: bytes) -> bool:
@@ -48,10 +42,11 @@ def _open(file: str, opened: ExitStack) -> Contents:
     safe_open = require("safetensors", "safetensors").safe_open
     maps = functools.cache(lambda framework: Remapped(lambda: safe_open(file, framework)))
     metadata, names = maps("np").get().metadata() or {}, maps("np").get().keys()
-    own = json.loads(metadata.pop(_OWN_KEY, "{}"))
+    own = json.loads(metadata.pop(OWN_KEY, "{}"))
+    shared = json.loads(metadata.pop(RECORDS_KEY, "{}"))
     ragged = [name for name, facts in own.items() if facts["ragged"]]
     numbered = [f"{ragged[0]}.{index}" for index in range(len(names))] if ragged else []
-    are_elements = bool(names) and set(numbered) == set(names)
+    are_elements = bool(names) and not shared and set(numbered) == set(names)
 
     def tensor(name: str, opened: ExitStack) -> Tensor:
         found = maps("np").get().get_slice(name)
@@ -76,68 +71,22 @@ def _open(file: str, opened: ExitStack) -> Contents:
         attrs = own.get(ragged[0] if are_elements else name, {}).get("attrs", {})
         return Tensor(shape, dtype, read, attrs=dict(sorted(metadata.items())) | attrs)
 
-    ordered = numbered if are_elements else names
-    return Contents({name: functools.partial(tensor, name) for name in ordered}, are_elements)
+    def ragged_field(name: str, opened: ExitStack) -> Tensor:
+        def read(indices: range) -> Block:
+            return [np.asarray(tensor(f"{name}.{at}", opened).read(...)) for at in indices]
+
+        shape, dtype = as_partial_shape(own[name]["element_shape"]), as_dtype(own[name]["dtype"])
+        rows = rows_tensor(own[name]["size"], shape, dtype, read)
+        return rows._replace(attrs=dict(sorted(metadata.items())))
+
+    if shared:  # Records, in which a ragged field is one column and not many.
+        readers = {name: ragged_field if name in ragged else tensor for name in own}
+        others = [name for name in names if name.rpartition(".")[0] not in ragged]
+        readers = readers | dict.fromkeys(others, tensor)
+    else:
+        readers = dict.fromkeys(numbered if are_elements else names, tensor)
+    tensors = {name: functools.partial(reader, name) for name, reader in readers.items()}
+    return Contents(tensors, are_elements, shared)
 
 
 SAFETENSORS = Format("safetensors", "tensor", _open)
-
-
-def export_safetensors(arrays: Arrays, size: int, target: Path, advance: Advance) -> None:
-    """Write the header and then the values. The library's writer needs them all in memory."""
-    # The widest first, so that every tensor is aligned.
-    arrays = dict(sorted(arrays.items(), key=lambda item: -item[1].dtype.itemsize))
-    with target.open("wb") as stream:
-        stream.seek(8)
-        length = nbytes = 0
-        for text, end in _header(arrays, size):
-            length, nbytes = length + stream.write(text.encode()), end
-            if length > _MAX_HEADER_BYTES - 8:
-                raise InvalidArgumentError(
-                    f"Cannot export {size:,} elements of varying shapes as safetensors: each is a "
-                    f"tensor, and the header would pass {_MAX_HEADER_BYTES:,} bytes. Export them "
-                    "as .parquet or .arrow."
-                )
-        length += stream.write(b" " * (-length % 8))
-        done = 0
-        for ta in arrays.values():
-            for block in value_blocks(ta, size):
-                for part in block if isinstance(block, list) else [block]:
-                    stream.write(part.reshape(-1).view(np.uint8).data)
-                advance((done + len(block)) // len(arrays) - done // len(arrays))
-                done += len(block)
-        if stream.tell() != 8 + length + nbytes:
-            raise InvalidArgumentError(
-                "Cannot export as safetensors: an element changed its shape meanwhile. Export it "
-                "again."
-            )
-        stream.seek(0)
-        stream.write(length.to_bytes(8, "little"))
-
-
-def _header(arrays: Arrays, size: int) -> Iterator[tuple[str, int]]:
-    """Yield the JSON in parts, each with the bytes that its tensors so far take."""
-    own: dict[str, Any] = {
-        name: {"ragged": ta.layout == "ragged" and size > 0, "attrs": attrs_of(ta)}
-        for name, ta in arrays.items()
-    }
-    yield '{"__metadata__":' + json.dumps({_OWN_KEY: json.dumps(own)}), 0
-    stop = 0
-    for name, ta in arrays.items():
-        if (code := _CODES.get(dtype_name(ta.dtype))) is None:
-            raise DTypeError(
-                f"Cannot export {blocks.name_of(ta)} as safetensors, which has no "
-                f"{dtype_name(ta.dtype)}. Export it as .parquet or .arrow."
-            )
-        for key, shape in _tensors(name, ta, size, own[name]["ragged"]):
-            start, stop = stop, stop + math.prod(shape) * ta.dtype.itemsize
-            entry = {"dtype": code, "shape": shape, "data_offsets": (start, stop)}
-            yield f",{json.dumps(key)}:{json.dumps(entry, separators=(',', ':'))}", stop
-    yield "}", stop
-
-
-def _tensors(name: str, ta: TensorArray, size: int, ragged: bool) -> Iterator[tuple[str, Shape]]:
-    if ragged:
-        yield from ((f"{name}.{at}", shape) for at, shape in enumerate(element_shapes(ta, size)))
-    else:
-        yield name, (size, *common_shape(ta, size))

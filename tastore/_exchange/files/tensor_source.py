@@ -20,6 +20,7 @@ from tastore._exchange.source import (
     Source,
     Stream,
     Wanted,
+    agreed,
     block_bytes,
     in_common,
     listed,
@@ -45,7 +46,9 @@ def folder_source(folder: str, files: Sequence[str], format_: Format, rows: bool
     for file in files:
         path = os.path.join(folder, file)
         parts.append(_Part(path, os.path.splitext(file)[0], functools.partial(format_.open, path)))
-    return _TensorSource(folder, format_, parts, rows)
+    source = _TensorSource(folder, format_, parts, rows)
+    source.has_samples = not rows
+    return source
 
 
 def file_source(
@@ -87,7 +90,8 @@ class _TensorSource(Source):
     def _opened(self, part: _Part, wanted: Mapping[str, Wanted]) -> Iterator[dict[str, Tensor]]:
         """Open these tensors of a part, and learn the names of its others."""
         with reading(part.where, self._kind), ExitStack() as stack:
-            found = part.open(stack).tensors
+            found, _, shared = part.open(stack)
+            self.shared = shared if part is self._parts[0] else agreed(self.shared, shared)
             for own in found:
                 dotted = own.replace("/", ".") or UNNAMED
                 self.names.setdefault(own if own and dotted in found else dotted, own)
@@ -112,6 +116,7 @@ class _TensorSource(Source):
                 dtype = wanted[name].dtype or tensor.dtype
                 shape = tensor.shape[1:] if self._by_rows else tensor.shape
                 own = {"dtype": dtype, "element_shape": shape, "attrs": dict(tensor.attrs)}
+                own |= {"element_shape": None} if tensor.has_any_rank else {}
                 if (first := options.setdefault(name, own)["dtype"]) != dtype:
                     raise DTypeError(
                         f"Cannot import {part.where} with {self._parts[0].where}: it is "
@@ -192,7 +197,7 @@ def _row_count(tensors: Mapping[str, Tensor], where: str) -> int:
     if len(set(counts.values())) > 1:
         raise ShapeError(
             f"Cannot import {where}: its arrays differ in their numbers of rows, {counts!r:.500}. "
-            "Choose some of one length."
+            "Choose some of one length with columns=."
         )
     return max(counts.values())
 

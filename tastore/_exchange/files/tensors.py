@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from tastore._model.dtypes import DType
 from tastore._model.indices import Block
+from tastore._model.shapes import PartialShape
 
 Key = slice | EllipsisType
 T = TypeVar("T")
@@ -22,6 +23,19 @@ class Tensor(NamedTuple):
     read: Callable[[Key], Block]
     chunk_rows: int = 1  # Reading fewer takes as long.
     attrs: Mapping[str, Any] = {}
+    has_any_rank: bool = False  # Its rows do, whatever `shape` says after its first axis.
+
+
+def rows_tensor(
+    length: int, element_shape: PartialShape, dtype: DType, read: Callable[[range], Block]
+) -> Tensor:
+    """Describe elements, which may differ in shape, as the rows of a tensor."""
+
+    def read_rows(key: Key) -> Block:
+        return read(range(length) if key is ... else range(length)[key])
+
+    shape = (length, *((None,) if element_shape is None else element_shape))
+    return Tensor(shape, dtype, read_rows, has_any_rank=element_shape is None)
 
 
 class Contents(NamedTuple):
@@ -29,6 +43,7 @@ class Contents(NamedTuple):
     # has to close goes on the stack. A file that is just one array has the name "".
     tensors: Mapping[str, Callable[[ExitStack], Tensor]]
     are_elements: bool = False  # They are a list, in order, and not columns to choose from.
+    shared: Mapping[str, Any] = {}  # See `Source.shared`.
 
 
 class Format(NamedTuple):

@@ -18,13 +18,12 @@ import zarr.storage
 
 from tastore._array import blocks
 from tastore._array.tensor_array import TensorArray
-from tastore._exchange.exporting import common_shape, nbytes_in_memory
-from tastore._exchange.facts import attrs_of
+from tastore._exchange.exporting import attrs_of, common_shape, nbytes_in_memory
 from tastore._exchange.files.folders import ZARR_MARKS
+from tastore._exchange.files.stored_in_zarr import StoredNodes
 from tastore._exchange.files.tensors import Contents, Format, Key, Tensor
-from tastore._exchange.source import pickled
+from tastore._exchange.source import RECORDS_KEY, pickled
 from tastore._model.dtypes import BYTES, SMALL_FLOATS, Array, DType, dtype_name, is_small_float
-from tastore._model.errors import InvalidArgumentError
 from tastore._model.extras import Advance
 from tastore._model.indices import BLOCK_BYTES, BLOCK_ELEMENTS, index_blocks
 
@@ -95,15 +94,24 @@ def _open(location: str, opened: ExitStack) -> Contents:
         prefix = os.path.commonpath([mark.parent for mark in marks])
         root = zipfile.Path(archive, prefix and f"{prefix}/")
 
+    stored = StoredNodes(opened)
+
     def tensor(name: str, node: _Node, opened: ExitStack) -> Tensor:
-        if (node / "attrs.arrow").is_file():
-            raise InvalidArgumentError(
-                f"Cannot import {node} as plain Zarr: it is a tastore array, whose holes would "
-                "turn into zeros. Import its own folder, unzipped."
-            )
+        if (own := stored.tensor(node, opened)) is not None:
+            return own
         return _tensor(_SmallFloatsAsBits(store), f"{prefix}/{name}".strip("/"), location)
 
-    return Contents({name: functools.partial(tensor, name, at) for name, at in _arrays(root, "")})
+    tensors = {name: functools.partial(tensor, name, at) for name, at in _arrays(root, "")}
+    return Contents(tensors, shared={} if "" in tensors else _group_options(root))
+
+
+def _group_options(group: _Node) -> dict[str, Any]:
+    attrs = {}
+    if (group / "zarr.json").is_file():
+        attrs = json.loads((group / "zarr.json").read_bytes()).get("attributes") or {}
+    elif (group / ".zattrs").is_file():
+        attrs = json.loads((group / ".zattrs").read_bytes())
+    return {"key": attrs.pop(RECORDS_KEY, {}).get("key"), "attrs": attrs}
 
 
 def _tensor(store: _SmallFloatsAsBits, path: str, location: str) -> Tensor:

@@ -1,0 +1,47 @@
+"""Records from Arrow."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tastore._array.blocks import Records
+from tastore._exchange.arrow.convert import source_of
+from tastore._exchange.importing_records import import_records
+from tastore._model.errors import DTypeError
+from tastore._model.locations import PathLike
+
+
+def from_arrow(
+    data: Any,
+    path: PathLike,
+    columns: Iterable[str] | None = None,
+    *,
+    key: str | None = None,
+    if_exists: str = "raise",
+    progress: bool = False,
+) -> Records:
+    """Stream an Arrow table into new records, with a field for each column, and return those.
+
+    A row that is null in every column becomes an unwritten record. In other rows a null float is
+    NaN, and a null time NaT. The records appear at `path` only once they are complete.
+
+    Parameters
+    ----------
+    data
+        Whatever `tastore.from_arrow` takes.
+    columns
+        The ones to take; all by default. A struct's members are fields with dotted names.
+    key
+        A column of unique text or integers. An export of records keeps its own, unless this is "".
+    if_exists : "raise" or "replace"
+
+    Raises
+    ------
+    InvalidArgumentError
+        For any other null, a repeated key, or a column whose type or name no field can have.
+    FileExistsError
+        If the path is taken.
+    """
+    if isinstance(columns, str) or not isinstance(columns, Iterable | None):
+        raise DTypeError(f"columns must be a list of names, got {columns!r:.80}.")
+    source = source_of(data)
+    return import_records(source, columns, path, key=key, if_exists=if_exists, progress=progress)

@@ -1,0 +1,59 @@
+"""tastore's own arrays and fields, met in a Zarr group or a zip archive.
+
+As plain Zarr they would be only the last flush, with zeros for holes and bytes for tensors.
+"""
+
+import functools
+import tempfile
+import zipfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from tastore._array import blocks, stored
+from tastore._exchange.exporting import attrs_of, check_complete
+from tastore._exchange.files.tensors import Tensor, rows_tensor
+from tastore._model.errors import ClearedError, InvalidArgumentError, UnwrittenError
+
+_MARK = "attrs.arrow"
+
+
+class StoredNodes:
+    """Opens such nodes with tastore. What it has unzipped for that stays until `kept` closes."""
+
+    def __init__(self, kept: ExitStack) -> None:
+        self._kept = kept
+        self._unzipped: dict[str, Path] = {}
+
+    def tensor(self, node: Path | zipfile.Path, opened: ExitStack) -> Tensor | None:
+        """Return None for an array that is plain Zarr."""
+        if (node / _MARK).is_file():
+            location = self._on_disk(node)
+        elif not (node / "index").is_dir():
+            return None
+        elif (node.parent / _MARK).is_file():
+            location = self._on_disk(node.parent) / node.name
+        else:
+            raise InvalidArgumentError(
+                f"Cannot import {node}: it is a tastore array or field without its {_MARK}. "
+                "Import the whole folder of the array or the records."
+            )
+        ta = opened.enter_context(stored.open(location))
+        try:
+            check_complete(ta, size := len(ta))
+        except (ClearedError, UnwrittenError):
+            raise InvalidArgumentError(
+                f"Cannot import {node} as Zarr: it is a tastore array, whose holes would turn "
+                "into zeros. Import its own folder, unzipped."
+            ) from None
+        read = functools.partial(blocks.read_block, ta)
+        return rows_tensor(size, ta.element_shape, ta.dtype, read)._replace(attrs=attrs_of(ta))
+
+    def _on_disk(self, node: Path | zipfile.Path) -> Path:
+        if isinstance(node, Path):
+            return node
+        if node.at not in self._unzipped:
+            folder = self._kept.enter_context(tempfile.TemporaryDirectory(prefix="tastore-"))
+            members = [name for name in node.root.namelist() if name.startswith(node.at)]
+            node.root.extractall(folder, members)
+            self._unzipped[node.at] = Path(folder, node.at)
+        return self._unzipped[node.at]

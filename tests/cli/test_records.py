@@ -1,0 +1,247 @@
+"""The commands on records."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zarr
+
+import tastore
+from tastore import records
+from tastore._kernel import DESCRIPTION
+from tastore.records import Field
+from tests.exchange.samples import assert_same_records, sample_records
+from tests.support import assert_same
+
+X, Y = np.arange(6, dtype="f4").reshape(3, 2), np.array([7, 8, 9])
+NUMERIC = ["label", "ids", "hidden", "blocks.4.resid", "any"]
+
+
+def columns(names):
+    return [word for name in names for word in ("--column", name)]
+
+
+def test_version_names_the_kernel(cli):
+    assert cli("--version") == f"tastore {tastore.__version__} ({DESCRIPTION})\n"
+
+
+def test_info_and_show(cli):
+    sample_records("old", holes=True).close()
+    facts = json.loads(cli("info", "old", "--json"))
+    assert (facts["size"], facts["key"], facts["attrs"]) == (5, "name", {"model": "tiny"})
+    assert facts["states"] == {"unwritten": 1, "written": 3, "zero": 0, "cleared": 1, "damaged": 0}
+    assert facts["nbytes"] == records.open("old").nbytes < facts["disk_bytes"]
+    assert facts["fields"]["ids"]["shapes"] == [{"min": [0], "max": [3]}]
+    assert "hidden: float32, shape (None, 2), (0, 2) to (3, 2), zstd, 24 B" in cli("info", "old")
+    assert "dtype          int32" in cli("info", "old/ids")
+    shown = cli("show", "old", -3)
+    assert shown.startswith("record 2\nname: str, shape ()\n  'doc-2'\n")
+    assert "blocks.4.resid: bfloat16, shape (2,)\n  [2.  1.5]\n" in shown
+    assert "cleared" in cli.fails("show", "old", 3)
+
+
+def test_verify_finds_a_damaged_record_and_copy_rescues_the_rest(cli):
+    with records.create("old", {"x": "int8", "text": str}) as ds:
+        ds.extend({"x": [1, 2], "text": ["first", "second"]})
+    assert "intact: 2 records" in cli("verify", "old")
+    shard = Path("old/text/c.0")
+    shard.write_bytes(shard.read_bytes().replace(b"second", b"sekond"))
+    status, out, _ = cli.run("verify", "old")
+    assert (status, out.splitlines()[0]) == (1, "record 1 is damaged")
+    cli.fails("export", "old", "out.parquet", status=1)
+    assert "has 2 records" in cli.run("copy", "old", "new", "--skip-damaged").out
+    assert records.open("new").missing().tolist() == [1]
+
+
+@pytest.mark.parametrize("target", ["out.parquet", "out.arrow", "out.arrows"])
+def test_a_table_imports_back_and_warns_of_bits(cli, target):
+    ds = sample_records("old", holes=True)
+    status, out, err = cli.run("export", "old", target)
+    assert (status, "5 records" in out, "bits" in err) == (0, True, True)
+    assert "(7 fields, key 'name')" in cli("import", target, "new", "--records")
+    assert_same_records(records.open("new"), ds)
+
+
+@pytest.mark.parametrize("is_empty", [False, True])
+def test_safetensors_imports_back(cli, is_empty):
+    pytest.importorskip("safetensors")
+    ds = sample_records("old")
+    if is_empty:
+        ds = records.create("old", ds.fields, if_exists="replace")
+    assert "--column" in cli.fails("export", "old", "out.safetensors")
+    cli("export", "old", "out.safetensors", *columns(NUMERIC))
+    cli("import", "out.safetensors", "new", "--records")
+    assert_same_records(records.open("new"), ds.select(*NUMERIC))
+
+
+def test_the_safetensors_library_reads_an_export_of_many_blocks(cli):
+    library = pytest.importorskip("safetensors.numpy")
+    values = {"flag": np.arange(40_001) % 3 == 0, "x": np.arange(40_001)}
+    records.create("old", {"flag": bool, "x": "int64"}, key="x").extend(values)
+    cli("export", "old", "out.safetensors")
+    for name, found in library.load_file("out.safetensors").items():
+        assert_same(found, values.pop(name))
+    assert not values
+    assert "key 'x'" in cli("import", "out.safetensors", "new", "--records")
+
+
+@pytest.mark.parametrize("change", ["cleared", "shape"])
+def test_safetensors_refuses_a_change_after_its_header(cli, monkeypatch, change):
+    from tastore._exchange import exporting
+
+    ds = records.create("old", {"x": Field("int8", [None])})
+    ds.extend({"x": [[1], [2, 3]]})
+    bounded_indices = exporting.bounded_indices
+
+    def change_first(*args):
+        if change == "cleared":
+            ds.clear([0])
+        else:
+            ds.scatter([0, 1], {"x": [[1, 2], [3]]}, replace=True)
+        return bounded_indices(*args)
+
+    monkeypatch.setattr(exporting, "bounded_indices", change_first)
+    assert f"{change} meanwhile" in cli.fails("export", "old", "out.safetensors")
+    assert not Path("out.safetensors").exists()
+
+
+def test_safetensors_refuses_two_tensors_of_one_name(cli):
+    records.create("old", {"x": Field("int8", [None]), "x.0": "int8"})
+    assert "field 'x.0'" in cli.fails("export", "old", "out.safetensors")
+
+
+@pytest.mark.parametrize("tool", ["datasets", "duckdb", "polars"])
+def test_other_tools_read_a_plain_export(cli, tool):
+    library = pytest.importorskip(tool)
+    sample_records("old", holes=True)
+    names = ["name", "ids", "hidden", "blocks.4.resid"]
+    cli("export", "old", "out.parquet", "--plain")
+    if tool == "datasets":
+        found = library.Dataset.from_parquet("out.parquet", cache_dir="cache").to_dict()
+    elif tool == "duckdb":
+        found = pa.table(library.read_parquet("out.parquet")).to_pydict()
+    else:
+        found = library.read_parquet("out.parquet").to_dict(as_series=False)
+    assert [found[name][2] for name in names] == ["doc-2", [0, 1], [[0.5] * 2] * 2, [2, 1.5]]
+    assert [found[name][3] for name in names] == [None] * 4
+
+
+@pytest.mark.parametrize("target", ["out.npy", "out.npz", "out.zarr", "out/"])
+def test_a_format_for_one_array_refuses_records_but_takes_a_field(cli, target):
+    records.create("old", {"x": "int64"}).extend({"x": Y})
+    assert "/old/x." in cli.fails("export", "old", target)
+    assert not Path(target).exists()
+    cli("export", "old/x", target)
+    cli("import", target, "new")
+    assert_same(tastore.open("new")[:], Y)
+
+
+def save(kind, file, **arrays):
+    """Write `arrays`; the one named obs_x is nested where the format can nest."""
+    nested = {name.replace("_", "/"): value for name, value in arrays.items()}
+    dotted = {name.replace("_", "."): np.asarray(value) for name, value in arrays.items()}
+    if kind == "npz":
+        np.savez(file, **dotted)
+    elif kind == "safetensors":
+        pytest.importorskip("safetensors.numpy").save_file(dotted, file)
+    elif kind == "pt":
+        torch = pytest.importorskip("torch")
+        torch.save({"obs": {"x": torch.tensor(arrays["obs_x"])}, "y": arrays["y"].tolist()}, file)
+    elif kind == "h5":
+        with pytest.importorskip("h5py").File(file, "w") as root:
+            root.update(nested)
+    else:
+        group = zarr.open_group(file, mode="w")
+        for name, value in nested.items():
+            group.create_array(name, data=value)
+
+
+@pytest.mark.parametrize("kind", ["npz", "safetensors", "pt", "h5", "zarr"])
+def test_each_row_of_a_file_is_a_record(cli, kind):
+    save(kind, f"in.{kind}", obs_x=X, y=Y)
+    cli("import", f"in.{kind}", "new", "--records", "--key", "y", "--torch", "--compression=zstd")
+    ds = records.open("new")
+    assert ds.fields == {"obs.x": Field("f4", [2], compression="zstd"), "y": Field("i8")}
+    assert_same(ds[ds.find(Y)]["obs.x"], X)
+
+
+@pytest.mark.parametrize("kind", ["npz", "safetensors", "pt", "h5"])
+def test_each_file_of_a_folder_is_a_record_with_its_name_as_the_key(cli, kind):
+    Path("in").mkdir()
+    for count, name in ((1, "v1.9"), (3, "v1.10")):
+        save(kind, f"in/{name}.{kind}", obs_x=X[:count], y=Y[count - 1])
+    cli("import", "in", "new", "--records", "--torch")
+    ds = records.open("new")
+    assert ds.fields == {"name": Field(str), "obs.x": Field("f4", [None, 2]), "y": Field("i8")}
+    assert (ds.key, ds[:]["name"], ds[:]["y"].tolist()) == ("name", ["v1.9", "v1.10"], [7, 9])
+    assert_same(ds.by_key["v1.10"]["obs.x"], X)
+
+
+def test_npy_files_are_the_field_value(cli):
+    Path("in").mkdir()
+    np.save("in/a.npy", X)
+    cli("import", "in", "files", "--records")
+    assert_same(records.open("files").by_key["a"]["value"], X)
+    for source in ("in", "in/a.npy"):
+        cli("import", source, "rows", "--records", "--rows", "--force")
+        assert list(records.open("rows").fields) == ["value"]
+        assert_same(records.open("rows")[:]["value"], X)
+
+
+@pytest.mark.parametrize("poorer", ["a", "b"])
+def test_an_array_that_some_files_lack_is_not_dropped_unasked(cli, poorer):
+    Path("in").mkdir()
+    for name in "ab":
+        np.savez(f"in/{name}.npz", x=X, **{} if name == poorer else {"y": Y})
+    assert f"{poorer}.npz: it has no array 'y'" in cli.fails("import", "in", "new", "--records")
+    assert "Left unread: array 'y'" in cli("import", "in", "new", "--records", "--column", "x")
+
+
+def test_attributes_become_attrs(cli):
+    group = zarr.open_group("in", mode="w", attributes={"lab": "a"})
+    group.create_array("x", data=X, attributes={"rate": 2, "unit": "m"})
+    group.create_array("y", data=Y, attributes={"rate": 2})
+    cli("import", "in", "new", "--records")
+    assert dict(records.open("new").attrs) == {"lab": "a", "rate": 2, "x.unit": "m"}
+
+
+def test_refusals_give_advice_for_the_command_line(cli):
+    np.savez("in.npz", x=X, y=Y[:2])
+    assert "one length with --column" in cli.fails("import", "in.npz", "new", "--records")
+    assert "--records" in cli.fails("import", "in.npz", "new", "--key", "y")
+    assert "--dtype" in cli.fails("import", "in.npz", "new", "--records", "--dtype", "f2")
+    pq.write_table(pa.table({"k": [1, 1]}), "in.parquet")
+    assert '--key ""' in cli.fails("import", "in.parquet", "new", "--records", "--key", "k")
+    Path("in").mkdir()
+    np.savez("in/a.npz", name="x")
+    assert "each file's name" in cli.fails("import", "in", "new", "--records")
+    tastore.create("array", "int8")
+    assert "no fields" in cli.fails("export", "array", "out.arrow", "--column", "x")
+
+
+def test_stored_records_and_fields_are_not_taken_for_plain_zarr(cli):
+    ds = sample_records("old", holes=True)
+    for command in (["import", "--records"], ["import"], ["copy"]):
+        cli(*command, "old", "new", "--force")
+        assert_same_records(records.open("new"), ds)
+    for arguments in (["old/ids"], ["old", "--column", "ids"]):
+        cli("import", *arguments, "ids", "--force")
+        assert (tastore.open("ids")[2].tolist(), len(tastore.open("ids").written())) == ([0, 1], 3)
+    cli("import", "old", "some", "--records", *columns(NUMERIC))
+    assert_same_records(records.open("some"), ds.select(*NUMERIC))
+    cli("import", "ids", "one", "--records")
+    assert records.open("one")[2]["value"].tolist() == [0, 1]
+
+
+def test_zipped_records_give_their_values_but_a_lone_field_is_refused(cli):
+    ds = sample_records("old")
+    ds.flush()
+    cli("import", shutil.make_archive("all", "zip", "old"), "new", "--records")
+    new = records.open("new")
+    assert (dict(new.attrs), set(new.fields)) == ({"model": "tiny"}, set(ds.fields))
+    assert_same(new.by_key["doc-2"]["hidden"], ds[2]["hidden"])
+    assert "whole folder" in cli.fails("import", shutil.make_archive("a", "zip", "old/ids"), "ids")

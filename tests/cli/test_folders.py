@@ -156,7 +156,8 @@ def test_parts_whose_types_differ_but_agree(cli, other):
 def test_parts_that_no_type_holds_exactly_need_a_choice(cli):
     write_parts([2**53 + 1], [0.5])
     assert "int64 and float64. Choose one type with --dtype" in cli.fails("import", "in", "new")
-    cli("import", "in", "new", "--dtype", "float64")
+    status, _, err = cli.run("import", "in", "new", "--dtype", "float64")
+    assert (status, "rounded" in err) == (0, True)
     assert listed(tastore.open("new")) == [2**53, 0.5]
 
 

@@ -8,6 +8,7 @@ import tempfile
 import zipfile
 from contextlib import ExitStack
 from pathlib import Path
+from typing import cast
 
 from tastore._array import blocks, stored
 from tastore._exchange.exporting import attrs_of, check_complete
@@ -26,12 +27,13 @@ class StoredNodes:
 
     def tensor(self, node: Path | zipfile.Path, opened: ExitStack) -> Tensor | None:
         """Return None for an array that is plain Zarr."""
+        parent = cast(Path | zipfile.Path, node.parent)
         if (node / _MARK).is_file():
             location = self._on_disk(node)
         elif not (node / "index").is_dir():
             return None
-        elif (node.parent / _MARK).is_file():
-            location = self._on_disk(node.parent) / node.name
+        elif (parent / _MARK).is_file():
+            location = self._on_disk(parent) / node.name
         else:
             raise InvalidArgumentError(
                 f"Cannot import {node}: it is a tastore array or field without its {_MARK}. "

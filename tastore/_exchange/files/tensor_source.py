@@ -168,7 +168,12 @@ class _TensorSource(Source):
 def _checked(tensor: Tensor, where: str, wanted: DType | None, by_rows: bool) -> Tensor:
     """Refuse what cannot be elements, and give the rest the dtype that it is stored as."""
     found, read = tensor.dtype, tensor.read
-    if found.type is np.void and found.names is None:
+    if found.names is not None:
+        raise DTypeError(
+            f"Cannot import {where}: its dtype is structured. Save one array per field with "
+            "np.savez, and import that file with --records."
+        )
+    if found.type is np.void:
         if wanted is None or not is_small_float(wanted) or wanted.itemsize != found.itemsize:
             raise DTypeError(
                 f"Cannot import {where}: it holds raw {found.itemsize}-byte items, which is how "

@@ -106,7 +106,7 @@ def _open(location: str, opened: ExitStack) -> Contents:
 
 
 def _group_options(group: _Node) -> dict[str, Any]:
-    attrs = {}
+    attrs: dict[str, Any] = {}
     if (group / "zarr.json").is_file():
         attrs = json.loads((group / "zarr.json").read_bytes()).get("attributes") or {}
     elif (group / ".zattrs").is_file():

@@ -66,16 +66,21 @@ def is_replacing(if_exists: str) -> bool:
 
 @contextmanager
 def building(
-    path: PathLike, manifest: StoreManifest, if_exists: str, storage_options: StorageOptions = None
+    path: PathLike,
+    manifest: StoreManifest,
+    if_exists: str,
+    storage_options: StorageOptions = None,
+    is_locked: bool = False,
 ) -> Iterator[Draft]:
     """Yield a writable handle on a hidden array, which goes to `path` if the block succeeds.
 
     The handle is closed afterwards; `open_built` opens the result. An array that is bound for a
     URL takes room in the temporary folder until `Draft.release` or the end of the block.
+    `is_locked` is as for `staging`.
     """
     replace, location = is_replacing(if_exists), location_of(path)
     if not is_url(location):
-        with staging(location, replace) as staged:
+        with staging(location, replace, is_locked=is_locked) as staged:
             draft = Draft(start_store(staged, manifest), location)
             yield draft
             draft.close()

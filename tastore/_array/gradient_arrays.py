@@ -28,7 +28,8 @@ from tastore._model.errors import ArrayNotFoundError, InvalidArgumentError, dama
 from tastore._model.indices import Block, index_blocks
 from tastore._model.limits import MAX_RANK
 from tastore._model.shapes import Shape, as_partial_shape, is_full
-from tastore._publish.lifecycle import GRADIENT_FOLDER, delete_array, staging
+from tastore._publish.lifecycle import delete_array, staging
+from tastore._publish.locking import GRADIENT_FOLDER
 from tastore._rules import put
 
 MAX_ZERO_RUNS = 4096  # They are read whenever the gradient is opened, and entries only when needed.
@@ -65,7 +66,7 @@ def open_listed(handle: Handle, source: str) -> Handle | None:
                 raise
             # A drop unlists it first. So it is lost only if it was listed all the while.
             if view.point is seen_missing:
-                raise damage(handle.location, _name(handle, source), "is missing") from None
+                raise damage(handle.location, folder_name(handle, source), "is missing") from None
             seen_missing = view.point
     return None
 
@@ -137,14 +138,14 @@ def _open(handle: Handle, source: str) -> Handle:
     return Handle(known.store, handle.writable, None, handle.storage_options)
 
 
-def _name(handle: Handle, source: str) -> str:
+def folder_name(handle: Handle, source: str) -> str:
     digest = hashlib.sha256(source.encode()).hexdigest()[:32]
     # A temporary gradient lies beside its array, because it may outlive that.
     return f"../grad-{digest}" if handle.manifest.temporary else f"{GRADIENT_FOLDER}/{digest}"
 
 
 def _folder(handle: Handle, source: str) -> Folder:
-    return handle.store.folder.child(_name(handle, source))
+    return handle.store.folder.child(folder_name(handle, source))
 
 
 def _no_such_source(handle: Handle, source: str) -> InvalidArgumentError:
@@ -193,7 +194,8 @@ def _create(view: View, handle: Handle, source: str, prefix: Shape) -> None:
         transaction.commit()
 
     # Replacing, since a process that died here or in a drop may have left an unlisted folder.
-    with staging(_folder(handle, source).location, True, not forward.temporary) as staged:
+    location = _folder(handle, source).location
+    with staging(location, True, not forward.temporary, access_of=handle.location) as staged:
         store = start_store(staged, manifest, Header(shape, header.split_count))
         store.change(copy_shapes)
         if not forward.temporary:

@@ -3,16 +3,17 @@
 import warnings
 from typing import Any
 
-from tastore._array import building, copying, opening
+from tastore._array import building, compaction, copying, opening
 from tastore._array.handle import Handle
 from tastore._array.records.columns import Columns
 from tastore._array.records.records import Records
 from tastore._array.tensor_array import TensorArray
 from tastore._folders.location import remote_folder
-from tastore._model.errors import InvalidArgumentError
+from tastore._model.errors import InvalidArgumentError, storage_error
 from tastore._model.extras import progress_bar
 from tastore._model.locations import PathLike, StorageOptions, is_url, local_location, location_of
 from tastore._publish.lifecycle import delete_array
+from tastore._publish.locking import run_without_writers
 from tastore._publish.ownership import delete_remote_array
 
 
@@ -84,7 +85,8 @@ def either_kind(handle: Handle) -> TensorArray | Records:
 def delete(path: PathLike, *, storage_options: StorageOptions = None) -> None:
     """Remove records, or an array with its gradients. Its open handles raise from then on.
 
-    Anything that is not a tastore array is refused.
+    Other files and arrays in its folder stay, and then so does the folder. Anything that is not a
+    tastore array is refused.
     """
     if is_url(path):
         delete_remote_array(remote_folder(path, storage_options))
@@ -105,42 +107,58 @@ def copy(
     """Stream an array, or records, into a new one, which appears only once it is complete, and return that.
 
     The copy is like the source, but for `create_options`. Elements keep their states and nothing
-    is cleared; gradient arrays are not copied. Either side may be a URL, and both may be the same
-    path. The result is open for writing, unless it is at a URL.
+    is cleared; gradient arrays are not copied. Either side may be a URL. The result is open for
+    writing, unless it is at a URL.
+
+    A local array that is copied onto itself is compacted. It keeps its gradients, and the call that
+    made it still resumes it. Writers wait meanwhile; then all earlier handles raise
+    FileNotFoundError, and have to be opened again.
 
     With `skip_damaged`, damaged elements are left unwritten, with a warning. That also rescues an
     array which no longer opens because its ``log`` or ``attrs.arrow`` is damaged or lost.
     """
-    building.is_replacing(if_exists)
-    location = location_of(path)
-    original, losses = copying.open_source(
-        source._handle if isinstance(source, TensorArray | Records) else source,
-        skip_damaged,
-        storage_options,
-    )
-    view = original.current()  # Once, since it may grow.
-    if opening.is_records(original):
-        names = list(source.fields) if isinstance(source, Records) else None
-        columns = Columns(original, names)
-        sources, manifest = (
-            list(columns.fields.values()),
-            copying.manifest_of_records(columns, location, create_options),
-        )
+    replace, location = building.is_replacing(if_exists), location_of(path)
+    given = source._handle if isinstance(source, TensorArray | Records) else source
+    names = list(source.fields) if isinstance(source, Records) else None
+    losses: list[str] = []
+
+    def make_copy(in_place: bool = True) -> None:
+        original, lost = copying.open_source(given, skip_damaged, storage_options)
+        view = original.current()  # Once, since it may grow.
+        if opening.is_records(original):
+            columns = Columns(original, names)
+            sources = list(columns.fields.values())
+            manifest = copying.manifest_of_records(columns, location, create_options)
+        else:
+            sources = [original]
+            manifest = copying.manifest_of_array(original, view, location, create_options)
+        if in_place:
+            manifest = compaction.resumable_manifest(original, view, manifest, create_options)
+        with (
+            building.building(location, manifest, if_exists, storage_options, in_place) as target,
+            progress_bar(progress, "Copying", view.size) as advance,
+        ):
+            if in_place:
+                lost += compaction.keep_gradients(
+                    original, view, target, create_options, skip_damaged
+                )
+            skipped = copying.copy_elements(sources, target, view, skip_damaged, advance)
+        if skipped:
+            lost.append(
+                f"{len(skipped)} damaged elements of {original.where} were left unwritten in "
+                f"{location}; its missing() lists them."
+            )
+        losses.extend(lost)
+
+    origin = given.store.folder.location if isinstance(given, Handle) else location_of(given)
+    while replace and compaction.is_same_folder(origin, location):
+        try:
+            if run_without_writers(location, make_copy):
+                break
+        except OSError as error:
+            raise storage_error(error, location) from None
     else:
-        sources, manifest = (
-            [original],
-            copying.manifest_of_array(original, view, location, create_options),
-        )
-    with (
-        building.building(location, manifest, if_exists, storage_options) as target,
-        progress_bar(progress, "Copying", view.size) as advance,
-    ):
-        skipped = copying.copy_elements(sources, target, view, skip_damaged, advance)
-    if skipped:
-        losses.append(
-            f"{len(skipped)} damaged elements of {original.where} were left unwritten in "
-            f"{location}; its missing() lists them."
-        )
+        make_copy(in_place=False)
     if losses:
         warnings.warn(" ".join(losses), RuntimeWarning, stacklevel=2)
     return either_kind(building.open_built(location, storage_options))

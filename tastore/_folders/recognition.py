@@ -6,6 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from tastore._folders.folder import ABSENT, Folder
+from tastore._folders.handover import wait_for_handover
 from tastore._folders.local import LocalFolder
 from tastore._format.log import MAGIC, is_intact_head
 from tastore._format.manifest import (
@@ -50,7 +51,11 @@ def find_manifest(folder: Folder) -> StoreManifest:
         with suppress(*ABSENT):
             return read_manifest(folder)
         is_damaged = has_log(folder)
-        if is_local and occupant(folder.location) != before:
+        if is_local and (
+            wait_for_handover(folder.location)
+            or os.path.isfile(os.path.join(folder.location, MANIFEST))
+            or occupant(folder.location) != before
+        ):
             continue  # Another process is creating or deleting it.
         if is_damaged:
             raise damage(folder.location, MANIFEST, "is missing")

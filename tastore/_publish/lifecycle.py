@@ -1,24 +1,20 @@
-"""Making, replacing and deleting an array's folder, each in one visible step."""
+"""Making, replacing and deleting an array's folder, each in one visible step.
+
+That step is a rename of the whole folder, unless the folder has to stay: then it is a handover.
+"""
 
 import errno
 import os
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import repeat
-from operator import attrgetter
 from pathlib import Path
 
-from tastore._engine.log_file import mark_moved
+from tastore._folders import handover
 from tastore._folders.local import LocalFolder
+from tastore._folders.own_files import UNFINISHED, contents
 from tastore._folders.recognition import find_manifest, has_log, occupant
-from tastore._format.manifest import (
-    ARRAY_LOG,
-    MANIFEST,
-    RECORDS_LOG,
-    StoreManifest,
-    encode_manifest,
-)
+from tastore._format.manifest import MANIFEST, StoreManifest, encode_manifest
 from tastore._format.notes import Base, encode_log
 from tastore._format.zarr import encode_document, zarr_documents
 from tastore._model.errors import (
@@ -29,9 +25,7 @@ from tastore._model.errors import (
     storage_error,
 )
 from tastore._platform import system
-from tastore._platform.lock import check_not_inside, is_lock_on, open_lock
-
-GRADIENT_FOLDER = "grad"
+from tastore._publish.locking import run_without_writers, warn_handles
 
 
 def root_files(manifest: StoreManifest, base: Base) -> dict[str, bytes]:
@@ -57,7 +51,7 @@ def write_empty_store(folder: LocalFolder, manifest: StoreManifest, base: Base) 
 def is_foreign(location: str) -> bool:
     """Tell whether a path holds something that is neither an array nor an empty folder."""
     while before := occupant(location):
-        if is_array(location) or _is_empty_folder(location):
+        if _is_empty_folder(location) or is_array(location) or _is_empty_folder(location):
             return False
         if occupant(location) == before:  # Otherwise another process is creating or deleting it.
             return True
@@ -79,93 +73,174 @@ def check_vacant(location: str, replace: bool) -> None:
 
 
 @contextmanager
-def staging(location: str, replace: bool, durable: bool = True) -> Iterator[str]:
-    """Yield a hidden sibling folder to build in; it becomes `location` if the block succeeds."""
-    parent = Path(location).parent
-    staged = _hidden_sibling(location)
+def staging(
+    location: str,
+    replace: bool,
+    durable: bool = True,
+    is_locked: bool = False,
+    access_of: str | None = None,
+) -> Iterator[str]:
+    """Yield a hidden folder to build in; its store goes to `location` if the block succeeds.
+
+    It is as open to others as the store in the folder `access_of`, or else as what it replaces.
+    `is_locked` says that the caller is inside `run_without_writers`.
+    """
+    parent, beside = Path(location).parent, _hidden_sibling(location)
+    inside = os.path.join(location, os.path.basename(beside))
+    model = access_of or location
+
+    def locked(action: Callable[[], object]) -> bool:
+        if is_locked:
+            action()
+        return is_locked or run_without_writers(location, action)
+
     try:
         check_vacant(location, replace)
         new_parents = [folder for folder in (parent, *parent.parents) if not folder.exists()]
-        system.make_folder(staged)
-        yield staged
-        _publish(staged, location, replace)
-        for folder in (parent, *(folder.parent for folder in new_parents)):
-            LocalFolder(str(folder), durable=durable).sync_entries()
+        # Under the lock, or a delete could take the folder away with this one inside.
+        is_inside = _must_stay(location) and locked(lambda: system.make_folder(inside))
+        if not is_inside:
+            system.make_folder(beside)
+            for folder in (beside, *(map(str, new_parents) if access_of else ())):
+                _copy_access(folder, model)
+        yield (staged := inside if is_inside else beside)
+        _copy_access_throughout(staged, model)
+        target = LocalFolder(location, True, durable)
+        while not _rename_if_vacant(staged, location):
+            check_vacant(location, replace)
+            if locked(lambda: _take_over(target, staged, replace)):
+                break
+        for changed in () if is_inside else (parent, *(new.parent for new in new_parents)):
+            LocalFolder(str(changed), durable=durable).sync_entries()
     except OSError as error:
         raise storage_error(error, location) from None
     finally:
-        system.remove_folder(staged)
+        for leftover in filter(os.path.lexists, (beside, inside)):
+            system.remove_folder(leftover)
 
 
 def delete_array(location: str, durable: bool = True) -> None:
-    """Remove an array, damaged or not. Anything else is refused."""
-    doomed = _hidden_sibling(location)
+    """Remove an array, damaged or not, and its folder unless that holds more or has to stay.
+
+    Anything else is refused.
+    """
+    doomed, folder = _hidden_sibling(location), LocalFolder(location, True, durable)
+
+    def remove() -> None:
+        _require_array(location)
+        warn_handles(location)
+        if _must_stay(location) or not _move_whole(system.rename, location, doomed):
+            handover.hand_over(folder, None, has_store=True)
+            if not _is_working_directory(location):
+                with suppress(OSError):
+                    os.rmdir(location)
+        else:
+            _return_others(doomed, folder)
+
     try:
         _require_array(location)
-        while not _retire(location, lambda: system.rename(location, doomed)):
+        while not run_without_writers(location, remove):
             _require_array(location)
-        # First, or a power cut could bring the array back with half of its files.
-        LocalFolder(os.path.dirname(location), durable=durable).sync_entries()
+        if os.path.lexists(doomed):
+            # First, or a power cut could bring the array back with half of its files.
+            LocalFolder(os.path.dirname(location), durable=durable).sync_entries()
     except OSError as error:
         raise storage_error(error, location) from None
     finally:
         system.remove_folder(doomed)
 
 
-def warn_handles(location: str) -> None:
-    """Make every handle on this store check, at each use, that it is still there."""
-    for name in (ARRAY_LOG, RECORDS_LOG):
-        with suppress(FileNotFoundError, IsADirectoryError):
-            mark_moved(LocalFolder(location, writable=True), name)
-
-
-def _publish(staged: str, location: str, replace: bool) -> None:
-    while True:
-        try:
-            system.rename(staged, location)
-            return
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
-                raise
-        check_vacant(location, replace)
-        if replace and _retire(location, lambda: system.exchange(staged, location)):
-            return
-
-
-def _retire(location: str, move: Callable[[], None]) -> bool:
-    """Lock an array and its gradients, warn their handles, and `move` it away.
-
-    Return False if another process was first.
-    """
-    locks: list[system.Descriptor] = []
-    # Unlocks them all in one call of C code, which Ctrl-C cannot cut short. Closing would not do:
-    # a traceback keeps a descriptor open, and so may a child that another thread has just forked.
-    unlocking = map(system.flock, map(attrgetter("fd"), locks), repeat(system.UNLOCK))
+def _rename_if_vacant(staged: str, location: str) -> bool:
+    if os.path.isdir(location):  # A rename would take the place of an empty one.
+        return False
     try:
-        if not _lock_and_mark(location, locks):
-            return False
-        for gradient in Path(location, GRADIENT_FOLDER).glob("[!.]*/"):
-            _lock_and_mark(str(gradient), locks)
-        move()
-        return True
-    finally:
-        list(unlocking)
+        system.rename(staged, location)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR):
+            raise
+        return False
+    return True
 
 
-def _lock_and_mark(location: str, locks: list[system.Descriptor]) -> bool:
-    check_not_inside(location)
-    with suppress(FileNotFoundError):
-        locks.append(lock := open_lock(location))
-        system.flock(lock.fd, system.EXCLUSIVE)
-        # While this one waited, another process may have put a new array there.
-        if is_lock_on(lock, location):
-            warn_handles(location)
-            return True
+def _take_over(folder: LocalFolder, staged: str, replace: bool) -> None:
+    """Put a finished store in the place of a locked folder's, if it has any."""
+    location = folder.location
+    check_vacant(location, replace)
+    if has_store := is_array(location):
+        warn_handles(location)
+    if _must_stay(location) or not _move_whole(system.exchange, staged, location):
+        handover.hand_over(folder, staged, has_store)
+    else:
+        _return_others(staged, folder)
+
+
+def _must_stay(location: str) -> bool:
+    """Tell whether there is a folder that another of the same mode could not stand in for."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return (
+            _is_empty_folder(location)
+            or bool(contents(location).others)
+            or _is_working_directory(location)
+            or _is_mount_point(location)
+            or os.stat(location).st_uid != os.geteuid()
+            or not os.access(os.path.dirname(location), os.W_OK, effective_ids=True)
+        )
     return False
+
+
+def _is_working_directory(location: str) -> bool:
+    with suppress(OSError):
+        return os.path.samefile(location, os.curdir)
+    return False
+
+
+def _is_mount_point(location: str) -> bool:
+    # os.path.ismount misses a bind mount within one filesystem. Linux compares the mounts of a
+    # rename before it looks for the file, so one of nothing tells.
+    nothing = _hidden_sibling(location)
+    try:
+        os.rename(os.path.join(location, os.path.basename(nothing)), nothing)
+    except OSError as error:
+        return error.errno == errno.EXDEV or os.path.ismount(location)
+    return False
+
+
+def _move_whole(move: Callable[[str, str], None], source: str, target: str) -> bool:
+    """Return False where a folder cannot be renamed: on an overlay filesystem's lower layer."""
+    try:
+        move(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        return False
+    return True
+
+
+def _return_others(retired: str, folder: LocalFolder) -> None:
+    """Give back what somebody put into a folder in the moment before it was moved away."""
+    if contents(retired).others:
+        handover.remove_store(LocalFolder(retired, durable=False))
+        system.make_folder(folder.location)
+        handover.move_into(retired, folder)
+
+
+def _copy_access(path: str, model: str) -> None:
+    with suppress(FileNotFoundError):
+        system.copy_access(system.Descriptor(path), os.stat(model))
+
+
+def _copy_access_throughout(staged: str, model: str) -> None:
+    if os.path.isfile(model_file := os.path.join(model, MANIFEST)):
+        found = contents(staged)
+        for name in found.files:
+            _copy_access(os.path.join(staged, name), model_file)
+        for name in (*found.folders, ""):
+            _copy_access(os.path.join(staged, name), model)
 
 
 def _require_array(location: str) -> None:
     folder = LocalFolder(location)
+    handover.wait_for_handover(location)
     if not has_log(folder):
         try:
             find_manifest(folder)
@@ -182,8 +257,9 @@ def is_array(location: str) -> bool:
 
 
 def _is_empty_folder(location: str) -> bool:
+    """But for stores that are being built in it, and what a new filesystem starts with."""
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(location) as entries:
-        return next(entries, None) is None
+        return all(e.name == "lost+found" or UNFINISHED.fullmatch(e.name) for e in entries)
     return False
 
 

@@ -1,26 +1,17 @@
-"""Which of the objects under a URL are tastore's, and removing those and no others.
+"""Which of the objects under a URL are tastore's, and removing those and no others."""
 
-Users keep other things there too, such as a README or another array. A *column* is a place where
-an array keeps shards: "" for a plain array's own folder, or the subfolder of a field of records.
-"""
-
-import json
 import re
 from collections.abc import Collection, Sequence
 
 from tastore._folders.objects.claim import CLAIM, Claim
 from tastore._folders.objects.folder import RemoteFolder
+from tastore._folders.own_files import PLAIN, field_names, is_own
 from tastore._folders.recognition import find_manifest, has_log
 from tastore._format.manifest import ARRAY_LOG, MANIFEST, RECORDS_LOG
 from tastore._format.zarr import ZARR_JSON
 from tastore._model.errors import ArrayNotFoundError, CorruptionError, NotAnArrayError
 
-PLAIN = ("",)
-
 _ROOT_FILES = (MANIFEST, ZARR_JSON, ARRAY_LOG, RECORDS_LOG)  # In the order of their removal.
-_COLUMN_FILE = r"zarr\.json|c\.\d+(\.0)*|index/\d+\.arrow"
-_OF_FIELD = re.compile(_COLUMN_FILE)
-_OF_PLAIN_ARRAY = re.compile(rf"(grad/[0-9a-f]{{32}}/)?(attrs\.arrow|log|{_COLUMN_FILE})")
 _HIDDEN = re.compile(r"\.tastore-[0-9a-f]{32}/")
 _KEYS_PER_DELETE = 1000
 
@@ -32,16 +23,6 @@ def hidden_folder(folder: RemoteFolder, uuid: str) -> RemoteFolder:
 
 def is_hidden(name: str) -> bool:
     return _HIDDEN.match(name) is not None
-
-
-def is_own(name: str, columns: Collection[str]) -> bool:
-    """Tell whether an array with these columns has a file of this name."""
-    if name in (MANIFEST, ZARR_JSON) or (name == RECORDS_LOG and any(columns)):
-        return True
-    if "" in columns and _OF_PLAIN_ARRAY.fullmatch(name):
-        return True
-    field, _, rest = name.partition("/")
-    return field in columns and _OF_FIELD.fullmatch(rest) is not None
 
 
 def own_names(folder: RemoteFolder, columns: Collection[str]) -> list[str]:
@@ -67,20 +48,8 @@ def columns_in_use(folder: RemoteFolder, has_array: bool, claim: Claim | None) -
         try:
             columns.update(find_manifest(folder).column_folders)
         except CorruptionError:
-            columns.update(_field_names(folder) or PLAIN)
+            columns.update(field_names(folder) or PLAIN)
     return tuple(sorted(columns))
-
-
-def _field_names(folder: RemoteFolder) -> list[str]:
-    """Return the members of the Zarr group that records are; a plain array has none."""
-    (data,) = folder.read_each([ZARR_JSON])
-    try:
-        members = list(json.loads(data or b"")["consolidated_metadata"]["metadata"])
-    except (ValueError, TypeError, KeyError):
-        return []
-    # Consolidating anew also lists an array that a user has put inside.
-    manifests = folder.read_each([f"{member}/{MANIFEST}" for member in members])
-    return [member for member, found in zip(members, manifests, strict=True) if found is None]
 
 
 def delete_objects(folder: RemoteFolder, names: Sequence[str]) -> None:

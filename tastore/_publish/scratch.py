@@ -8,7 +8,7 @@ from multiprocessing.util import Finalize
 from tastore._model.errors import storage_error
 from tastore._model.extras import uncompiled
 from tastore._platform import system
-from tastore._publish.lifecycle import warn_handles
+from tastore._publish.locking import warn_handles
 
 
 class Scratch:

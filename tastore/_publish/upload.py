@@ -23,14 +23,13 @@ from tastore._folders.objects.claim import CLAIM, Claim
 from tastore._folders.objects.folder import RemoteFolder
 from tastore._format.manifest import MANIFEST
 from tastore._model.errors import ArrayExistsError, InvalidArgumentError, StorageError
+from tastore._folders.own_files import PLAIN, is_own
 from tastore._publish.ownership import (
-    PLAIN,
     columns_in_use,
     delete_objects,
     delete_root_files,
     hidden_folder,
     is_array,
-    is_own,
     own_names,
     put_claim,
     remove_array,

@@ -5,13 +5,13 @@ Walk a program backwards and call the rule of each op. The rules of the ops that
 values return the gradient of the value. Give each backward pass a `source` of its own.
 """
 
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from tastore._array.tensor_array import TensorArray
-from tastore._array.values import Source
+from tastore._array.values import Pieces, Source
+from tastore._array.writing import put_many
 from tastore._model.dtypes import Array
 from tastore._model.errors import InvalidArgumentError, ShapeError
 from tastore._rules.arguments import as_indices, as_ints, as_text
@@ -72,10 +72,10 @@ def concat_grad(ta: TensorArray, lengths: Any, upstream: Any, source: str = "gra
         gradient.split(upstream, lengths)
         return
     # The array has grown since, and a split needs a piece for every element.
-    rows = Source(upstream, gradient.dtype, where)
+    handle = gradient._handle
+    rows = Source(upstream, gradient.dtype, where, spool_folder=handle.location)
     check_lengths(where, lengths, rows.length)
-    pieces = [rows.rows(start, stop) for start, stop in pairwise([0, *lengths.cumsum()])]
-    gradient.scatter(range(len(lengths)), pieces)
+    handle.writable_store.change(put_many, handle, range(len(lengths)), Pieces(rows, lengths))
 
 
 def split_grad(ta: TensorArray, source: str = "gradients") -> Array:

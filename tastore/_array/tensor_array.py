@@ -29,7 +29,7 @@ from tastore._model.errors import (
     InvalidArgumentError,
     TensorArrayError,
 )
-from tastore._model.indices import Block, Indices, elements_of
+from tastore._model.indices import BLOCK_ELEMENTS, Block, Indices, elements_of
 from tastore._model.locations import PathLike, StorageOptions, is_url
 from tastore._model.shapes import PartialShape, Shape, as_partial_shape
 from tastore._rules.arguments import as_indices, as_int, as_ints, as_one_or_more, as_text
@@ -420,6 +420,8 @@ class TensorArray:
     def rows(self, indices: Any) -> Array:
         """Return those rows of what `concat` would give, without building that."""
         handle = self._handle
+        if isinstance(indices, range) and indices[BLOCK_ELEMENTS:]:
+            self.rows([indices[0], indices[-1]])  # So that one out of range is never built.
         wanted = as_ints(indices, "indices", handle.where)
         return handle.read(lambda view: rows.concat_rows(view, handle, wanted))
 

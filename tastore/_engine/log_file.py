@@ -2,6 +2,7 @@
 
 from tastore._folders.folder import Folder
 from tastore._folders.local import LocalFolder
+from tastore._format.geometry import PAGE
 from tastore._format.log import (
     FIRST_RECORD,
     HEAD,
@@ -59,7 +60,11 @@ class LogFile:
             return
         file, reserve = self.descriptor(), self._reserve | needs
         size = system.file_size(file)
-        system.reserve(file, size, sum(reserve.values()) + _ROOM_STEP)
+        try:
+            system.reserve(file, size, sum(reserve.values()) + _ROOM_STEP)
+        except OSError:
+            _reserve_what_there_is(file, size, sum(reserve.values()))
+            raise
         self._reserve, self.roomy_until = reserve, size + _ROOM_STEP
 
     def release_room(self, end: int | None) -> None:
@@ -67,6 +72,17 @@ class LogFile:
         self.roomy_until = 0
         size = system.file_size(file := self.descriptor())
         system.truncate(file, size if end is None else min(size, end))
+
+
+def _reserve_what_there_is(file: Descriptor, offset: int, most: int) -> None:
+    """A reservation that fails may take nothing, and other programs would then fill the rest."""
+    stop, step = offset + most, most
+    while offset < stop and step >= PAGE:
+        try:
+            system.reserve(file, offset, min(step, stop - offset))
+            offset += step
+        except OSError:
+            step //= 2
 
 
 def mark_moved(folder: LocalFolder, name: str) -> None:

@@ -1,6 +1,5 @@
 """What the index says about the elements, and whether it is true."""
 
-import math
 import numbers
 import time
 from collections.abc import Iterator
@@ -17,7 +16,9 @@ from tastore._model.entries import CLEARED, DAMAGED, STATE_NAMES, UNWRITTEN, WRI
 from tastore._model.errors import DTypeError, WaitTimeoutError
 from tastore._model.extras import progress_bar
 from tastore._model.indices import index_blocks
+from tastore._model.limits import MAX_SIZE
 from tastore._rules import take
+from tastore._rules.arguments import shown
 
 _INDEX_SCHEMA = pa.schema(
     {"index": pa.int64(), "state": pa.string(), "shape": pa.list_(pa.int64()), "nbytes": pa.int64()}
@@ -90,20 +91,20 @@ def wait(handle: Handle, index: int, timeout: float | None, limit: int | None = 
     """With a `limit`, the store never has an element from that index on."""
 
     def is_written(view: View) -> bool:
-        most = limit if handle.manifest.dynamic_size else view.size
-        if index < 0 or (most is not None and index >= most):
+        most = (limit or MAX_SIZE) if handle.manifest.dynamic_size else view.size
+        if not 0 <= index < most:
             raise take.out_of_range(handle.where, index, view.size)
         if (state := view.state(index)) == DAMAGED:
             raise view.entry_damage(index)
         return state in (WRITTEN, CLEARED)
 
-    if timeout is not None and (not isinstance(timeout, numbers.Real) or math.isnan(timeout)):
-        raise DTypeError(f"timeout must be None or seconds for {handle.where}, got {timeout!r}.")
+    if timeout is not None and (not isinstance(timeout, numbers.Real) or timeout != timeout):
+        raise DTypeError(f"timeout must be None or seconds for {handle.where}, got {shown(timeout)}.")
     started, pause = time.monotonic(), _FIRST_PAUSE
     while not handle.read(is_written):
         if timeout is not None and time.monotonic() - started >= timeout:
             raise WaitTimeoutError(
-                f"Index {index} of {handle.where} was not written within {timeout} seconds."
+                f"Index {index} of {handle.where} was not written within {max(timeout, 0)} seconds."
             )
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)

@@ -128,7 +128,12 @@ def delete_array(location: str, durable: bool = True) -> None:
 
     def remove() -> None:
         _require_array(location)
-        warn_handles(location)
+        try:
+            warn_handles(location)
+        except OSError as error:
+            # Where a filesystem copies on write, that needs the room which only this can make.
+            if error.errno != errno.ENOSPC:
+                raise
         if _must_stay(location) or not _move_whole(system.rename, location, doomed):
             handover.hand_over(folder, None, has_store=True)
             if not _is_working_directory(location):

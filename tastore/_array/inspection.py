@@ -99,7 +99,9 @@ def wait(handle: Handle, index: int, timeout: float | None, limit: int | None = 
         return state in (WRITTEN, CLEARED)
 
     if timeout is not None and (not isinstance(timeout, numbers.Real) or timeout != timeout):
-        raise DTypeError(f"timeout must be None or seconds for {handle.where}, got {shown(timeout)}.")
+        raise DTypeError(
+            f"timeout must be None or seconds for {handle.where}, got {shown(timeout)}."
+        )
     started, pause = time.monotonic(), _FIRST_PAUSE
     while not handle.read(is_written):
         if timeout is not None and time.monotonic() - started >= timeout:

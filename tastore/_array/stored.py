@@ -104,7 +104,7 @@ def copy(
     storage_options: StorageOptions = None,
     **create_options: Any,
 ) -> Any:
-    """Stream an array, or records, into a new one, which appears only once it is complete, and return that.
+    """Stream an array, or records, into a new one, and return that. It appears only when whole.
 
     The copy is like the source, but for `create_options`. Elements keep their states and nothing
     is cleared; gradient arrays are not copied. Either side may be a URL. The result is open for

@@ -5,14 +5,13 @@ That step is a rename of the whole folder, unless the folder has to stay: then i
 
 import errno
 import os
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tastore._folders import handover
 from tastore._folders.local import LocalFolder
-from tastore._folders.own_files import UNFINISHED, contents
+from tastore._folders.own_files import contents
 from tastore._folders.recognition import find_manifest, has_log, occupant
 from tastore._format.manifest import MANIFEST, StoreManifest, encode_manifest
 from tastore._format.notes import Base, encode_log
@@ -26,6 +25,14 @@ from tastore._model.errors import (
 )
 from tastore._platform import system
 from tastore._publish.locking import run_without_writers, warn_handles
+from tastore._publish.surroundings import (
+    hidden_sibling,
+    is_empty_folder,
+    is_working_directory,
+    must_stay,
+    share_like,
+    share_store_like,
+)
 
 
 def root_files(manifest: StoreManifest, base: Base) -> dict[str, bytes]:
@@ -51,7 +58,8 @@ def write_empty_store(folder: LocalFolder, manifest: StoreManifest, base: Base) 
 def is_foreign(location: str) -> bool:
     """Tell whether a path holds something that is neither an array nor an empty folder."""
     while before := occupant(location):
-        if _is_empty_folder(location) or is_array(location) or _is_empty_folder(location):
+        # Twice, since another process may fill or empty it between two looks.
+        if is_empty_folder(location) or is_array(location) or is_empty_folder(location):
             return False
         if occupant(location) == before:  # Otherwise another process is creating or deleting it.
             return True
@@ -85,7 +93,7 @@ def staging(
     It is as open to others as the store in the folder `access_of`, or else as what it replaces.
     `is_locked` says that the caller is inside `run_without_writers`.
     """
-    parent, beside = Path(location).parent, _hidden_sibling(location)
+    parent, beside = Path(location).parent, hidden_sibling(location)
     inside = os.path.join(location, os.path.basename(beside))
     model = access_of or location
 
@@ -98,13 +106,13 @@ def staging(
         check_vacant(location, replace)
         new_parents = [folder for folder in (parent, *parent.parents) if not folder.exists()]
         # Under the lock, or a delete could take the folder away with this one inside.
-        is_inside = _must_stay(location) and locked(lambda: system.make_folder(inside))
+        is_inside = must_stay(location) and locked(lambda: system.make_folder(inside))
         if not is_inside:
             system.make_folder(beside)
             for folder in (beside, *(map(str, new_parents) if access_of else ())):
-                _copy_access(folder, model)
+                share_like(folder, model)
         yield (staged := inside if is_inside else beside)
-        _copy_access_throughout(staged, model)
+        share_store_like(staged, model)
         target = LocalFolder(location, True, durable)
         while not _rename_if_vacant(staged, location):
             check_vacant(location, replace)
@@ -124,7 +132,7 @@ def delete_array(location: str, durable: bool = True) -> None:
 
     Anything else is refused.
     """
-    doomed, folder = _hidden_sibling(location), LocalFolder(location, True, durable)
+    doomed, folder = hidden_sibling(location), LocalFolder(location, True, durable)
 
     def remove() -> None:
         _require_array(location)
@@ -134,9 +142,9 @@ def delete_array(location: str, durable: bool = True) -> None:
             # Where a filesystem copies on write, that needs the room which only this can make.
             if error.errno != errno.ENOSPC:
                 raise
-        if _must_stay(location) or not _move_whole(system.rename, location, doomed):
+        if must_stay(location) or not _move_whole(system.rename, location, doomed):
             handover.hand_over(folder, None, has_store=True)
-            if not _is_working_directory(location):
+            if not is_working_directory(location):
                 with suppress(OSError):
                     os.rmdir(location)
         else:
@@ -173,41 +181,10 @@ def _take_over(folder: LocalFolder, staged: str, replace: bool) -> None:
     check_vacant(location, replace)
     if has_store := is_array(location):
         warn_handles(location)
-    if _must_stay(location) or not _move_whole(system.exchange, staged, location):
+    if must_stay(location) or not _move_whole(system.exchange, staged, location):
         handover.hand_over(folder, staged, has_store)
     else:
         _return_others(staged, folder)
-
-
-def _must_stay(location: str) -> bool:
-    """Tell whether there is a folder that another of the same mode could not stand in for."""
-    with suppress(FileNotFoundError, NotADirectoryError):
-        return (
-            _is_empty_folder(location)
-            or bool(contents(location).others)
-            or _is_working_directory(location)
-            or _is_mount_point(location)
-            or os.stat(location).st_uid != os.geteuid()
-            or not os.access(os.path.dirname(location), os.W_OK, effective_ids=True)
-        )
-    return False
-
-
-def _is_working_directory(location: str) -> bool:
-    with suppress(OSError):
-        return os.path.samefile(location, os.curdir)
-    return False
-
-
-def _is_mount_point(location: str) -> bool:
-    # os.path.ismount misses a bind mount within one filesystem. Linux compares the mounts of a
-    # rename before it looks for the file, so one of nothing tells.
-    nothing = _hidden_sibling(location)
-    try:
-        os.rename(os.path.join(location, os.path.basename(nothing)), nothing)
-    except OSError as error:
-        return error.errno == errno.EXDEV or os.path.ismount(location)
-    return False
 
 
 def _move_whole(move: Callable[[str, str], None], source: str, target: str) -> bool:
@@ -229,20 +206,6 @@ def _return_others(retired: str, folder: LocalFolder) -> None:
         handover.move_into(retired, folder)
 
 
-def _copy_access(path: str, model: str) -> None:
-    with suppress(FileNotFoundError):
-        system.copy_access(system.Descriptor(path), os.stat(model))
-
-
-def _copy_access_throughout(staged: str, model: str) -> None:
-    if os.path.isfile(model_file := os.path.join(model, MANIFEST)):
-        found = contents(staged)
-        for name in found.files:
-            _copy_access(os.path.join(staged, name), model_file)
-        for name in (*found.folders, ""):
-            _copy_access(os.path.join(staged, name), model)
-
-
 def _require_array(location: str) -> None:
     folder = LocalFolder(location)
     handover.wait_for_handover(location)
@@ -259,14 +222,3 @@ def is_array(location: str) -> bool:
     except ArrayNotFoundError:
         return False
     return True
-
-
-def _is_empty_folder(location: str) -> bool:
-    """But for stores that are being built in it, and what a new filesystem starts with."""
-    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(location) as entries:
-        return all(e.name == "lost+found" or UNFINISHED.fullmatch(e.name) for e in entries)
-    return False
-
-
-def _hidden_sibling(location: str) -> str:
-    return os.path.join(os.path.dirname(location), f".tastore-{uuid.uuid4().hex}.tmp")

@@ -21,9 +21,9 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from tastore._folders.objects.claim import CLAIM, Claim
 from tastore._folders.objects.folder import RemoteFolder
+from tastore._folders.own_files import PLAIN, is_own
 from tastore._format.manifest import MANIFEST
 from tastore._model.errors import ArrayExistsError, InvalidArgumentError, StorageError
-from tastore._folders.own_files import PLAIN, is_own
 from tastore._publish.ownership import (
     columns_in_use,
     delete_objects,

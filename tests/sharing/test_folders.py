@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import struct
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -118,6 +119,16 @@ def test_an_empty_folder_is_kept_with_its_mode(kind, path):
     kind.filled(path, [1])
     assert (path.stat().st_ino, path.stat().st_mode) == (before.st_ino, before.st_mode)
     assert kind.tags_at(path) == [1]
+
+
+def test_an_access_list_outlives_a_compaction(small_disk):
+    RAGGED.filled(path := small_disk / "store", [1])
+    owner, named_user, group, mask, others = 1, 2, 4, 16, 32
+    rights = [(owner, 7, -1), (named_user, 7, 5001), (group, 0, -1), (mask, 7, -1), (others, 0, -1)]
+    access_list = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *one) for one in rights)
+    os.setxattr(path, "system.posix_acl_access", access_list)
+    tastore.copy(path, path, if_exists="replace")
+    assert os.getxattr(path, "system.posix_acl_access") == access_list
 
 
 def test_the_working_directory_is_kept(kind, path, monkeypatch):

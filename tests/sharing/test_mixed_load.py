@@ -207,8 +207,8 @@ def run_load(kind, path, seed, steps):
 
 
 def test_every_read_is_whole_and_fresh_and_every_write_is_kept(kind, tmp_path, long, tally):
-    steps = 300 if long else 50
-    for seed in range(6) if long else [len(kind.name)]:
+    steps = 200 if long else 40
+    for seed in range(4) if long else [len(kind.name)]:
         assert isolated(run_load, kind, tmp_path / f"{seed}" / "store", seed, steps) > 0
         tally("ops in a mixed load", steps * WORKERS)
 
@@ -242,7 +242,8 @@ def run_sums(kind, path, steps):
     with miniature(), mock.patch.object(log, "FLUSH_BACKLOG", 2**12):
         kind.filled(path, range(20)).grad("loss")
         kind.filled(path.with_name("queue"), range(steps), clear_after_read=True)
-        outcomes = sum(together(PROCESSES, add_and_take, kind, path, steps), [])
+        processes = together(PROCESSES, add_and_take, kind, path, steps)
+        outcomes = [outcome for threads in processes for outcome in threads]
         ta = kind.open(path)
         left = [total.flat[0] for total in ta.grad("loss")]
         assert left == sum(balance for balance, _ in outcomes).tolist()

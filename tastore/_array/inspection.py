@@ -98,6 +98,7 @@ def wait(handle: Handle, index: int, timeout: float | None, limit: int | None = 
             raise view.entry_damage(index)
         return state in (WRITTEN, CLEARED)
 
+    # Only NaN differs from itself; math.isnan overflows on a huge integer.
     if timeout is not None and (not isinstance(timeout, numbers.Real) or timeout != timeout):
         raise DTypeError(
             f"timeout must be None or seconds for {handle.where}, got {shown(timeout)}."

@@ -2,6 +2,7 @@
 
 from tastore._folders.folder import Folder
 from tastore._folders.local import LocalFolder
+from tastore._format.geometry import PAGE
 from tastore._format.log import (
     FIRST_RECORD,
     HEAD,
@@ -61,8 +62,12 @@ class LogFile:
         file, reserve = self.descriptor(), self._reserve | needs
         size = system.file_size(file) if end is None else end
         step = min(max(size, _LEAST_STEP), _MOST_STEP)
-        # Twice, since clearing what a step has added takes as much again.
-        system.reserve(file, size, sum(reserve.values()) + 2 * step)
+        try:
+            # Twice, since clearing what a step has added takes as much again.
+            system.reserve(file, size, sum(reserve.values()) + 2 * step)
+        except OSError:
+            _reserve_what_there_is(file, size, sum(reserve.values()))
+            raise
         self._reserve, self.roomy_until = reserve, size + step
 
     def pad(self) -> None:
@@ -76,6 +81,17 @@ class LogFile:
         self.roomy_until = 0
         size = system.file_size(file := self.descriptor())
         system.truncate(file, size if end is None else min(size, end))
+
+
+def _reserve_what_there_is(file: Descriptor, offset: int, most: int) -> None:
+    """A reservation that fails may take nothing, and other programs would then fill the rest."""
+    stop, step = offset + most, most
+    while offset < stop and step >= PAGE:
+        try:
+            system.reserve(file, offset, min(step, stop - offset))
+            offset += step
+        except OSError:
+            step //= 2
 
 
 def mark_moved(folder: LocalFolder, name: str) -> None:

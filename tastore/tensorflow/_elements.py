@@ -1,6 +1,7 @@
 """The ops of ``tf.TensorArray`` on NumPy values, in terms of a `tastore.TensorArray`."""
 
 from collections.abc import Callable
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,3 +106,7 @@ class Elements:
                 "first axis. To store one element, use write."
             )
         return value
+
+
+def _row_size(value: Any) -> int:
+    return math.prod(np.shape(value)[1:])

@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from tastore._engine.sync import sync_all, sync_in_groups
 from tastore._engine.view import View
 from tastore._folders.local import LocalFolder
 from tastore._folders.recognition import read_manifest
-from tastore._format.geometry import INDEX_FOLDER, index_name
+from tastore._format.geometry import INDEX_FOLDER, PAGE, Geometry, index_name
 from tastore._format.log import SEALED, SYNCING
 from tastore._format.notes import Base, ListedShards, encode_log
 from tastore._format.zarr import encode_document, holds_bytes, shard_index, zarr_documents
@@ -96,10 +97,7 @@ def _apply_to_shard(view: View, shard: int, entries: Entries, is_logged: Array) 
         values = np.zeros((len(moved), geometry.nbytes), np.uint8)
         # Unchecked: a damaged value stays damaged, and does not keep the others from a flush.
         view.column.fetch(moved, values, mapped=False, checked=False)
-        slots = moved["index"] % geometry.per_shard
-        for first, stop in runs(slots, slots + 1):
-            offset = geometry.data_start + int(slots[first]) * geometry.nbytes
-            system.write_at(file, values[first:stop], offset, (stop - first) * geometry.nbytes)
+        _write_slots(file, geometry, moved["index"] % geometry.per_shard, values)
     chunks = shard_index(geometry, entries)
     if geometry.slotted:
         # Zarr readers fail on a file that ends in mid-chunk.
@@ -107,6 +105,23 @@ def _apply_to_shard(view: View, shard: int, entries: Entries, is_logged: Array) 
         system.extend(file, int(present.sum(axis=1).max(initial=0)))
     system.write_at(file, chunks, 0, chunks.nbytes)
     return file
+
+
+def _write_slots(file: Descriptor, geometry: Geometry, slots: Array, values: Array) -> None:
+    """Write values to sorted slots, in one call for those that lie less than a page apart.
+
+    What lies between those is on pages that go to the disk anyway, and is written back as it is.
+    """
+    stretches = np.cumsum((np.diff(slots, prepend=slots[0]) - 1) * geometry.nbytes >= PAGE)
+    for first, stop in runs(stretches, stretches):
+        data, count = values[first:stop], int(slots[stop - 1] - slots[first]) + 1
+        offset = geometry.data_start + int(slots[first]) * geometry.nbytes
+        if count > len(data):
+            data = np.zeros((count, geometry.nbytes), np.uint8)
+            with suppress(EOFError):  # Slots past the end of the file are empty.
+                system.read_at(file, data.reshape(-1), offset)
+            data[slots[first:stop] - slots[first]] = values[first:stop]
+        system.write_at(file, data, offset, data.nbytes)
 
 
 def _apply_to_index(

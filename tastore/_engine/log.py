@@ -39,6 +39,9 @@ from tastore._platform import system
 # _ENTRY_BACKLOG more, which bounds what opening has to replay.
 FLUSH_BACKLOG = 32 * 2**20
 _ENTRY_BACKLOG = 128
+# A flush goes through every entry of each shard that the log names. So changes that are spread
+# over many shards may wait until they weigh as much as those entries, up to this many backlogs.
+_MOST_BACKLOGS = 8
 
 # Room for a flush's small files, and at most this much for the entries of one `clear`.
 _FLUSH_ROOM, _CLEARING_ROOM = 16 * 2**10, 2 * 2**20
@@ -82,6 +85,7 @@ class Log:
         self._columns: dict[tuple[int, PartialShape], Column] = {}
         self._fields: dict[int, Column] = {}
         self._noted = 0, self.base.headers
+        self._known_sweep = 0  # What `_sweep` last gave. That only grows.
         self.anchored_shards: set[tuple[int, int]] | None = None  # Those that `sync` has seen.
 
     # Reading
@@ -207,9 +211,19 @@ class Log:
         return self._words[HEAD] != encode_head(self.start.end)
 
     def is_flush_due(self, point: kernel.Point) -> bool:
-        return (
-            point.end + point.freed + point.entries * _ENTRY_BACKLOG
-            >= FLUSH_BACKLOG + self.start.end
+        backlog = point.end - self.start.end + point.freed + point.entries * _ENTRY_BACKLOG
+        if backlog < FLUSH_BACKLOG:
+            return False
+        if backlog >= self._known_sweep:
+            self._known_sweep = self._sweep(point)
+        return backlog >= min(self._known_sweep, _MOST_BACKLOGS * FLUSH_BACKLOG)
+
+    def _sweep(self, point: kernel.Point) -> int:
+        """Weigh the entries that a flush would go through, as a backlog."""
+        columns = [self.column(n, h.element_shape) for n, h in enumerate(self.headers_at(point))]
+        return _ENTRY_BACKLOG * sum(
+            min(point.size, len(column.kernel.logged_shards()) * column.geometry.per_shard)
+            for column in columns
         )
 
     def is_ready_for_op(self, point: kernel.Point) -> bool:

@@ -48,8 +48,8 @@ def open_gradient(handle: Handle, source: str, prefix: Shape = ()) -> Handle:
             handle.gradients.pop(source, None)
             handle.writable_store.change(_create, handle, source, prefix)
         is_durable = handle.writable and not handle.manifest.temporary
-        if is_durable and source not in handle.store.current().flushed_header.sources:
-            handle.store.flush()  # Or a flushed gradient could outlive its entry in the list.
+        if is_durable and (view := handle.current()).point.notes_at >= view.log.synced_end():
+            handle.store.sync()  # Or a flushed gradient could outlive its entry in the list.
         if opened := open_listed(handle, source):
             return opened
 
@@ -116,7 +116,7 @@ def drop_gradient(handle: Handle, source: str) -> None:
     store.change_to_free(unlist)
     handle.gradients.pop(source, None)
     if not handle.manifest.temporary:
-        store.flush()  # Or a power cut could bring back an entry whose files are gone.
+        store.sync()  # Or a power cut could bring back an entry whose files are gone.
     store.change_to_free(remove)
 
 

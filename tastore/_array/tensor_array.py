@@ -19,9 +19,10 @@ from tastore._array import (
 )
 from tastore._array.attrs import Attrs
 from tastore._array.handle import Handle
+from tastore._array.text_items import collatable
 from tastore._engine.store import Store
 from tastore._model.casting import convert
-from tastore._model.dtypes import Array, DType, dtype_name
+from tastore._model.dtypes import Array, DType, dtype_name, is_text
 from tastore._model.errors import (
     ArrayNotFoundError,
     CorruptionError,
@@ -377,9 +378,10 @@ class TensorArray:
             "it a value once, or replace(index, value) to overwrite it."
         )
 
-    def __getitems__(self, indices: Any) -> list[Array]:
-        """A batched fetch, for PyTorch's DataLoader."""
-        return elements_of(self[list(indices)])
+    def __getitems__(self, indices: Any) -> list[Any]:
+        """A batched fetch, for PyTorch's DataLoader. Scalar text comes as a str or as bytes."""
+        elements = elements_of(self[list(indices)])
+        return list(map(collatable, elements)) if is_text(self.dtype) else elements
 
     def __iter__(self) -> Iterator[Array]:
         def read_many(indices: Array) -> list[Array]:

@@ -1,8 +1,7 @@
 """The TensorArray of tensors. The plain array keeps the values and the rules."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -13,16 +12,20 @@ from tastore import raw_ops
 from tastore._array import blocks
 from tastore._array.tensor_array import TensorArray as PlainArray
 from tastore._model.casting import to_numpy
+from tastore._model.casting.containers import apparent_shape
 from tastore._model.dtypes import Array, as_dtype
 from tastore._model.errors import ClosedError, UnimplementedError
 from tastore._model.extras import uncompiled
-from tastore._model.indices import as_index_array
+from tastore._model.indices import Block, as_index_array
 from tastore._model.locations import PathLike, local_location
 from tastore._model.shapes import PartialShape
 from tastore._rules.arguments import as_int, as_ints
 from tastore.torch._stored_tracker import StoredTracker
-from tastore.torch._tensors import stack_nested, to_tensor, torch_dtype
+from tastore.torch._tensors import converted, stack_nested, to_tensor, torch_dtype
 from tastore.torch._tracker import Tracker
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class TensorArray(Dataset[Tensor]):
@@ -238,11 +241,9 @@ class TensorArray(Dataset[Tensor]):
 
     @uncompiled
     def __getitem__(self, key: Any) -> Any:
-        """Index as the plain class does. On the stacked layout, ids may have any rank."""
+        """Index as the plain class does."""
         array = self._array
         first, rest = blocks.split_key(key)
-        if array.layout == "stacked" and (ids := _ids_with_several_axes(first)) is not None:
-            return self[(ids.reshape(-1), *rest)].unflatten(0, ids.shape)
         # A part of an element is read alone only where it needs no gradient.
         part_later = rest if self._tracker.is_active() else []
         part_now = [] if part_later else rest
@@ -251,15 +252,22 @@ class TensorArray(Dataset[Tensor]):
             index += len(array) if -len(array) <= index < 0 else 0
             element = self._one(index, array[(index, *part_now) if part_now else index])
             return element[tuple(part_later)] if part_later else element
-        indices = as_index_array(blocks.resolve(array, first))
-        block = array[(indices, *part_now)]
+        outer = () if isinstance(first, slice | range) else apparent_shape(first)
+        if len(outer) > 1:
+            block = array[(first, *part_now)]
+            indices = as_index_array(blocks.resolve(array, to_numpy(first).reshape(-1)))
+        else:
+            indices = as_index_array(blocks.resolve(array, first))
+            block, outer = array[(indices, *part_now)], indices.shape
         if isinstance(block, list):
-            elements = map(self._one, indices.tolist(), block)
+            elements = self._many(indices, block)
             return [element[tuple(part_later)] if part_later else element for element in elements]
-        stacked = self._stacked(indices, block)
-        if part_later and len(stacked):
-            return torch.stack([element[tuple(part_later)] for element in stacked])
-        return stacked[(slice(None), *part_later)] if part_later else stacked
+        stacked = self._stacked(indices, block, len(outer))
+        if not part_later:
+            return stacked
+        rows = stacked.flatten(0, len(outer) - 1)
+        parts = [element[tuple(part_later)] for element in rows]
+        return (torch.stack(parts) if parts else rows[:, *part_later]).unflatten(0, outer)
 
     @uncompiled
     def __getitems__(self, indices: Any) -> list[Tensor]:
@@ -270,13 +278,7 @@ class TensorArray(Dataset[Tensor]):
 
     @uncompiled
     def __iter__(self) -> Iterator[Tensor]:
-        values = enumerate(self._array)
-
-        @uncompiled
-        def following() -> Tensor:
-            return self._one(*next(values))
-
-        return iter(following, None)
+        return converted(enumerate(self._array), lambda pair: self._one(*pair))
 
     def __repr__(self) -> str:
         if self._open_tracker is None:
@@ -322,8 +324,14 @@ class TensorArray(Dataset[Tensor]):
     def _one(self, index: int, value: Array) -> Tensor:
         return self._tracker.read(np.array([index]), to_tensor(value), lambda whole: [whole])
 
-    def _stacked(self, indices: Array, block: Array) -> Tensor:
-        return self._tracker.read(indices, to_tensor(block), lambda rows: rows)
+    def _stacked(self, indices: Array, block: Array, axes: int = 1) -> Tensor:
+        """`indices` are flat, though they may lie along several `axes` of `block`."""
+        return self._tracker.read(indices, to_tensor(block), lambda rows: rows.flatten(0, axes - 1))
+
+    def _many(self, indices: Array, block: Block) -> Tensor | list[Tensor]:
+        if isinstance(block, list):
+            return list(map(self._one, indices.tolist(), block))
+        return self._stacked(indices, block)
 
 
 class Wrapped(TensorArray):
@@ -334,7 +342,58 @@ class Wrapped(TensorArray):
         self._start(StoredTracker(stored, source))
 
     @uncompiled
-    def grad(self, source: str, flow: Any = None, name: str | None = None) -> TensorArray:
+    def written(self) -> Tensor:
+        """Return the indices of the elements that are written and not cleared, sorted."""
+        return to_tensor(self._array.written())
+
+    @uncompiled
+    def padded(self, indices: Any, fill: Any = 0) -> tuple[Tensor, Tensor]:
+        """Like the plain class's. The gradient of the padding goes nowhere."""
+        chosen = as_index_array(blocks.resolve(self._array, indices))
+        values, lengths = self._array.padded(chosen, fill)
+        stops = lengths.tolist()
+
+        def cut(batch: Tensor) -> list[Tensor]:
+            return [rows[:stop] for rows, stop in zip(batch, stops, strict=True)]
+
+        return self._tracker.read(chosen, to_tensor(values), cut), to_tensor(lengths)
+
+    @uncompiled
+    def batches(
+        self, batch_size: int, *, with_indices: bool = False, **options: Any
+    ) -> Iterator[Any]:
+        """Like the plain class's, with the same options."""
+
+        def as_tensors(pair: tuple[Array, Block]) -> Any:
+            indices, batch = pair[0], self._many(*pair)
+            # A copy, since backward needs the indices as they are now.
+            return (to_tensor(indices.copy()), batch) if with_indices else batch
+
+        pairs = self._array.batches(batch_size, with_indices=True, **options)
+        return converted(pairs, as_tensors)
+
+    @uncompiled
+    def row_batches(self, batch_size: int, **options: Any) -> Iterator[Any]:
+        """Like the plain class's, with the same options.
+
+        Raises
+        ------
+        InvalidArgumentError
+            Also if the rows would need a gradient: those add up for whole elements only.
+        """
+        if self._tracker.is_active():
+            raise UnimplementedError(
+                f"Cannot use row_batches on {self._where} with a source: gradients add up for "
+                "whole elements only. Use padded or batches, or wrap it without a source."
+            )
+        return converted(self._array.row_batches(batch_size, **options))
+
+    def to_arrow(self, *, plain: bool = False) -> "pa.RecordBatchReader":
+        """Return what the stored array's `to_arrow` does."""
+        return self._array.to_arrow(plain=plain)
+
+    @uncompiled
+    def grad(self, source: str, flow: Any = None, name: str | None = None) -> "Wrapped":
         """Return the stored gradient array for `source`, as tensors."""
         return Wrapped(self._array.grad(source), None)
 
@@ -345,12 +404,3 @@ class Wrapped(TensorArray):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Wrapped, (self._array, self._source)
-
-
-def _ids_with_several_axes(key: Any) -> Array | None:
-    """Return `key` as an array if it is such ids. Any other key is the plain class's to judge."""
-    if blocks.selects_many(key) and not isinstance(key, slice | range):
-        with suppress(ValueError):  # Lists of unequal lengths.
-            if (ids := to_numpy(key)).ndim > 1 and ids.dtype != bool:
-                return ids
-    return None

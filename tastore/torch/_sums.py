@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tastore._array import blocks
 from tastore._array.tensor_array import TensorArray as PlainArray
 from tastore._model.dtypes import Array
+from tastore._model.indices import Block, index_blocks, spans
 from tastore._model.shapes import Shape
 from tastore.torch import _internals
 from tastore.torch._tensors import CPU, read_tensor, read_tensors, to_tensor
@@ -17,7 +19,6 @@ from tastore.torch._tensors import CPU, read_tensor, read_tensors, to_tensor
 Values = Tensor | Sequence[Tensor]  # One for each of some indices.
 
 _BATCH_BYTES = 4 * 2**20
-_BATCH_ELEMENTS = 1024
 
 
 class GradientSums:
@@ -91,22 +92,13 @@ class GradientSums:
             start += length
         return whole
 
-    def batches(self) -> Iterator[tuple[list[int], list[Tensor]]]:
+    def batches(self) -> Iterator[tuple[Array, Block]]:
         """Yield the indices that have a sum, and those sums, in batches of bounded size."""
         if (current := self._current()) is None:
             return
-        indices: list[int] = []
-        values: list[Tensor] = []
-        nbytes = 0
-        for index in map(int, np.flatnonzero(current.touched)):
-            indices.append(index)
-            values.append(read_tensor(current.gradient, index))
-            nbytes += values[-1].nbytes
-            if nbytes >= _BATCH_BYTES or len(indices) == _BATCH_ELEMENTS:
-                yield indices, values
-                indices, values, nbytes = [], [], 0
-        if indices:
-            yield indices, values
+        for indices in index_blocks(np.flatnonzero(current.touched)):
+            for span in spans(blocks.describe(current.gradient, indices).nbytes, _BATCH_BYTES):
+                yield indices[span], blocks.read_block(current.gradient, indices[span])
 
     def _current(self) -> "_PassSums | None":
         return self._passes.get(_internals.current_pass())

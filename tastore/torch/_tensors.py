@@ -1,15 +1,19 @@
 """From elements, NumPy arrays and nested lists to tensors."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from tastore._array import blocks
 from tastore._array.tensor_array import TensorArray as PlainArray
-from tastore._model.dtypes import Array, DType, dtype_name, is_small_float
+from tastore._model.dtypes import Array, DType, dtype_name, is_small_float, is_text
 from tastore._model.errors import DTypeError, ShapeError, UnimplementedError
+from tastore._model.extras import uncompiled
+from tastore._model.indices import as_index_array, elements_of
 
 CPU = torch.device("cpu")
 
@@ -37,14 +41,35 @@ def to_tensor(array: Array) -> Tensor:
     return torch.from_numpy(array)
 
 
+def to_tensors(value: Any) -> Any:
+    """Turn the arrays in nested dicts, lists and tuples into tensors. Text stays as it is."""
+    if isinstance(value, np.ndarray):
+        return value if is_text(value.dtype) else to_tensor(value)
+    if isinstance(value, dict):
+        return {name: to_tensors(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(to_tensors, value))
+    return value
+
+
+def converted(items: Iterator[Any], convert: Callable[[Any], Any] = to_tensors) -> Iterator[Any]:
+    """Like `map`, but ``torch.compile`` traces neither the reading nor `convert`."""
+
+    @uncompiled
+    def following() -> Any:
+        return convert(next(items))
+
+    return iter(following, None)
+
+
 def read_tensor(array: PlainArray, index: int) -> Tensor:
     """Return ``array[index]``, and keep none of its file in memory."""
     return to_tensor(blocks.read_element(array, index))
 
 
 def read_tensors(array: PlainArray, indices: range | Array) -> list[Tensor]:
-    """Like `read_tensor`, for several elements."""
-    return [read_tensor(array, int(index)) for index in indices]
+    """Like `read_tensor`, for several elements in one read."""
+    return list(map(to_tensor, elements_of(blocks.read_block(array, as_index_array(indices)))))
 
 
 def stack_nested(value: Any, where: str) -> Any:

@@ -1,6 +1,5 @@
 """The `xs` of a scan: each of its inputs gives one tensor a step, and takes its gradient back."""
 
-import mmap
 from typing import Any
 
 import numpy as np
@@ -77,7 +76,7 @@ class NumpyInput(Input):
         self._mapped_bytes += rows.nbytes
         if self._mapped_bytes >= _MAX_MAPPED_BYTES:
             self._mapped_bytes = 0
-            _drop_pages(self._array)
+            blocks.drop_pages(self._array)
         return list(to_tensor(rows).unbind())[:: indices.step]
 
 
@@ -175,13 +174,3 @@ def _first_axis(values: Tensor | Array) -> int:
     if not values.ndim:
         raise ShapeError("Cannot scan over a scalar: a tensor or array in xs needs a first axis.")
     return len(values)
-
-
-def _drop_pages(array: Any) -> None:
-    """Stop counting what was read of a memmap as resident memory."""
-    is_shared = False  # A copy-on-write memmap keeps its changes in those pages alone.
-    while isinstance(array, np.ndarray):
-        is_shared |= isinstance(array, np.memmap) and array.mode != "c"
-        array = array.base
-    if is_shared and isinstance(array, mmap.mmap):
-        array.madvise(mmap.MADV_DONTNEED)

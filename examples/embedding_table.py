@@ -40,7 +40,7 @@ def sample(words, rng, count):
 
 
 def losses(vectors, rows):
-    word, neighbour, stranger = vectors.gather(rows.ravel()).unflatten(0, rows.shape)
+    word, neighbour, stranger = vectors[rows]
     return -logsigmoid((word * neighbour).sum(1)) - logsigmoid(-(word * stranger).sum(1))
 
 
@@ -71,11 +71,8 @@ def main():
                 break
             rows = sample(training, rng, BATCH)
             losses(vectors, rows).sum().backward()  # Adds into table.grad("loss").
-            touched = np.unique(rows)
-            updated = table[touched] - RATE * table.grad("loss").gather(touched)
-            for row, vector in zip(touched, updated, strict=True):
-                table.replace(row, vector)
-            table.drop_grad("loss")  # As zero_grad does.
+            touched, gradient = table.take_grad("loss")  # And sets it to zero, as zero_grad does.
+            table.scatter(touched, table[touched] - RATE * gradient, replace=True)
 
 
 if __name__ == "__main__":

@@ -1,100 +1,113 @@
-"""Cache a model's per-token hidden states for each line of a text file.
+"""Cache the lines of a text file with their token ids and two layers of a model, as records.
 
-    pip install ".[torch,progress]" transformers
+    pip install ".[torch]" transformers
     python examples/cache_activations.py lines.txt
 
-Interrupt it and run it again: it goes on with the lines that are missing. Element i belongs to
-line i, blank lines included, and has shape (tokens, hidden size).
+Two processes write at once. Kill it and run it again: a record is whole or absent, and its text is
+its key, so it goes on with the lines that are missing. Blank and repeated lines are left out.
 """
 
 import argparse
-import hashlib
+import multiprocessing
 import sys
-import time
 from pathlib import Path
 
-import numpy as np
 import torch
-from tqdm import tqdm
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 import tastore
+from tastore import records
+from tastore.records import Field
+from tastore.torch import wrap
+
+LAYERS = "middle", "last"
 
 
 class Encoder:
-    def __init__(self, name: str) -> None:
-        self.tokenizer = AutoTokenizer.from_pretrained(name)
+    def __init__(self, name):
+        self.tokenizer = AutoTokenizer.from_pretrained(name, padding_side="right")
         self.model = AutoModel.from_pretrained(name).eval()
-        self.width = self.model.config.hidden_size
 
     @torch.inference_mode()
-    def __call__(self, lines: list[str]) -> list[torch.Tensor]:
-        """Return each line's states without padding. Lines past the model's limit are cut."""
+    def __call__(self, lines):
+        """Return a padded batch, and its lengths. Lines past the model's limit are cut."""
         tokens = self.tokenizer(lines, padding=True, truncation=True, return_tensors="pt")
-        states = self.model(**tokens).last_hidden_state
-        return [row[mask.bool()] for row, mask in zip(states, tokens.attention_mask, strict=True)]
+        states = self.model(**tokens, output_hidden_states=True).hidden_states
+        batch = {"ids": tokens.input_ids, "middle": states[len(states) // 2], "last": states[-1]}
+        return {"text": lines, **batch}, dict.fromkeys(batch, tokens.attention_mask.sum(1))
 
 
-def fill(cache: tastore.TensorArray, encode: Encoder, lines: list[str], batch_size: int) -> None:
-    # Lines of similar length waste little on padding; scatter puts each where it belongs.
-    missing = sorted(cache.missing().tolist(), key=lambda index: len(lines[index]))
+def work(cache, lines, options):
+    torch.set_num_threads(max(1, torch.get_num_threads() // options.workers))
+    encode = Encoder(options.model)
+    for start in range(0, len(lines), options.batch_size):
+        batch, lengths = encode(lines[start : start + options.batch_size])
+        if not multiprocessing.parent_process().is_alive():
+            return  # The next run will take these lines.
+        cache.extend(batch, lengths=lengths)  # One commit, without the padding.
+        print(f"{len(cache):,} records", flush=True)
+
+
+def fill(cache, lines, options):
+    missing = sorted(cache.missing_keys(lines), key=len)  # Similar lengths need little padding.
     print(f"{len(lines) - len(missing)} of {len(lines)} lines are cached already.", flush=True)
-    with tqdm(total=len(lines), initial=len(lines) - len(missing), unit=" lines") as bar:
-        for start in range(0, len(missing), batch_size):
-            indices = missing[start : start + batch_size]
-            cache.scatter(indices, encode([lines[index] for index in indices]))
-            bar.update(len(indices))
+    shares = [missing[first :: options.workers] for first in range(options.workers)]
+    workers = [
+        multiprocessing.Process(target=work, args=(cache, share, options), daemon=True)
+        for share in shares
+        if share
+    ]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    if any(worker.exitcode for worker in workers):
+        sys.exit("A worker failed. Run the same command to go on.")
 
 
-def read_back(
-    cache: tastore.TensorArray, encode: Encoder, lines: list[str], batch_size: int
-) -> None:
-    started = time.perf_counter()
-    tokens = sum(
-        len(states) for batch in cache.batches(batch_size, shuffle=True) for states in batch
-    )
-    seconds = time.perf_counter() - started
-    print(f"Read {tokens:,} tokens ({cache.nbytes / 2**20:.1f} MiB) shuffled in {seconds:.2f} s.")
-
-    indices, batch = next(cache.batches(batch_size, shuffle=True, seed=0, with_indices=True))
-    fresh = [encode([lines[index]])[0].numpy() for index in indices]
-    error = max(np.abs(one - other).max() for one, other in zip(batch, fresh, strict=True))
-    print(f"On {len(batch)} lines, the largest difference from the model is {error:.1e}.")
+def check(cache, lines, encode):
+    """Compare some records with what the model gives for each line alone."""
+    error = 0.0
+    for line in lines:
+        record, (fresh, _) = wrap(cache).by_key[line], encode([line])
+        if record["ids"].tolist() != fresh["ids"][0].tolist():
+            sys.exit(f"The cached ids of {line!r} are not the tokenizer's.")
+        error = max(error, *((record[name] - fresh[name][0]).abs().max() for name in LAYERS))
+    print(f"On {len(lines)} lines, the largest difference from the model is {error:.1e}.")
 
 
-def main() -> None:
+def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path, help="a text file")
     parser.add_argument("cache", type=Path, nargs="?", help="default: its name, with .tastore")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--check", type=int, default=16, help="how many lines to compute again")
     parser.add_argument("--encoding", default="utf-8-sig", help="of the text (default: UTF-8)")
-    args = parser.parse_args()
+    options = parser.parse_args()
+    if min(options.batch_size, options.workers, options.check) < 1:
+        parser.error("--batch-size, --workers and --check must be at least 1.")
     try:
-        with args.text.open(encoding=args.encoding) as file:
-            lines = [line.removesuffix("\n") for line in file]
+        with options.text.open(encoding=options.encoding) as file:
+            lines = list(dict.fromkeys(filter(None, map(str.strip, file))))
     except (OSError, LookupError) as error:
-        sys.exit(f"Cannot read {args.text}: {error}")
+        sys.exit(f"Cannot read {options.text}: {error}")
     except UnicodeError as error:
-        sys.exit(f"Cannot read {args.text}: {error}. Name its encoding with --encoding.")
+        sys.exit(f"Cannot read {options.text}: {error}. Name its encoding with --encoding.")
     if not lines:
-        sys.exit(f"{args.text} has no lines.")
+        sys.exit(f"{options.text} has no text.")
 
-    encode = Encoder(args.model)
-    # With these attrs, resuming with another model or a changed text is refused.
-    attrs = {"model": args.model, "text": hashlib.sha256("\n".join(lines).encode()).hexdigest()}
-    path = args.cache or Path(args.text.stem + ".tastore")
+    states = Field("float32", [None, AutoConfig.from_pretrained(options.model).hidden_size])
+    fields = {"text": str, "ids": Field("int32", [None]), **dict.fromkeys(LAYERS, states)}
+    path = options.cache or Path(options.text.stem + ".tastore")
+    attrs = {"model": options.model}  # With this, resuming with another model is refused.
     try:
-        with tastore.create(
-            path,
-            "float32",
-            len(lines),
-            element_shape=[None, encode.width],
-            attrs=attrs,
-            if_exists="open",
-        ) as cache:
-            fill(cache, encode, lines, args.batch_size)
-            read_back(cache, encode, lines, args.batch_size)
+        with records.create(path, fields, key="text", attrs=attrs, if_exists="open") as cache:
+            fill(cache, lines, options)
+            print(f"{path} has {len(cache):,} records, of {cache.nbytes / 2**20:.1f} MiB.")
+            spread = lines[:: max(1, len(lines) // options.check)][: options.check]
+            check(cache, spread, Encoder(options.model))
     except tastore.TensorArrayError as error:
         sys.exit(str(error))
     except KeyboardInterrupt:

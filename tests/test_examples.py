@@ -1,13 +1,15 @@
 """The examples run, and do what they say. The queue's and TensorFlow's are tested with those."""
 
+import importlib.util
+import os
 import re
 import subprocess
 import sys
 
 import pytest
 
-import tastore
-from tests.support import ROOT
+from tastore import records
+from tests.support import ROOT, run_python
 
 
 def run(name, *args, folder):
@@ -27,7 +29,7 @@ def test_the_quickstart_reads_back_in_another_process(tmp_path):
     ("name", "args", "loss"),
     [
         ("train_rnn_scan.py", ["--steps", 30, "--updates", 4], r"([\d.]+) bits per byte"),
-        ("embedding_table.py", ["--updates", 20], r"held-out loss ([\d.]+)"),
+        ("embedding_table.py", ["--updates", 20, "--rows", 20_000], r"held-out loss ([\d.]+)"),
     ],
 )
 def test_training_lowers_the_loss(tmp_path, name, args, loss):
@@ -36,23 +38,65 @@ def test_training_lowers_the_loss(tmp_path, name, args, loss):
     assert last < first
 
 
-def test_the_activation_cache_resumes_and_agrees_with_its_model(tmp_path):
-    pytest.importorskip("torch")
-    transformers = pytest.importorskip("transformers")
-    # A tiny model with random weights, so that the test needs no download.
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "two"]
-    vocabulary = {word: number for number, word in enumerate(words)}
-    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(tmp_path / "model")
-    config = transformers.BertConfig(
-        vocab_size=7, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8
-    )
-    transformers.BertModel(config).save_pretrained(tmp_path / "model")
-    (tmp_path / "lines.txt").write_bytes("\ufeffone two\r\n\r\ntwo one two".encode())
+def test_the_learner_finds_the_shortest_walk_and_no_torn_transition(tmp_path):
+    printed = run("replay_buffer.py", "--steps", 3000, "--capacity", 2048, folder=tmp_path)
+    assert "appended 6,000 transitions; the ring holds 2,048" in printed
+    assert "of which 0 were torn" in printed
+    assert "takes 8 moves; the shortest takes 8" in printed
 
-    arguments = "cache_activations.py", "lines.txt", "--model", "model"
-    assert "0 of 3 lines are cached already" in run(*arguments, folder=tmp_path)
-    printed = run(*arguments, folder=tmp_path)
-    assert "3 of 3 lines are cached already" in printed
+
+# All in one interpreter and its forks, since importing transformers takes most of the time.
+KILL_RESUME_AND_TRAIN = """
+import multiprocessing, os, runpy, sys, transformers
+
+def run(name, *arguments):
+    sys.argv[1:] = arguments
+    runpy.run_path(os.path.join(examples, name), run_name="__main__")
+
+def run_into_pipe(*command):
+    os.dup2(writing, 1)
+    run(*command)
+
+# A tiny model with random weights, so that the test needs no download.
+examples, *words = sys.argv[1:]
+vocabulary = {word: number for number, word in enumerate(words)}
+transformers.BertTokenizer(vocab=vocabulary).save_pretrained("model")
+config = transformers.BertConfig(
+    vocab_size=7, hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8
+)
+transformers.BertModel(config).save_pretrained("model")
+
+command, (reading, writing) = ("cache_activations.py", "lines.txt", "--model", "model"), os.pipe()
+multiprocessing.set_start_method("fork", force=True)
+first = multiprocessing.Process(target=run_into_pipe, args=(*command, "--batch-size", "1"))
+first.start()
+os.close(writing)
+with open(reading) as printed:
+    next(line for line in printed if "records" in line)
+    first.kill()
+    printed.read()  # Until its workers have ended too.
+run(*command)
+run("sparse_autoencoder.py", "lines.tastore", "--epochs", "3")
+"""
+
+
+def test_the_activation_cache_resumes_after_a_kill_and_trains_an_autoencoder(tmp_path):
+    if not all(map(importlib.util.find_spec, ["torch", "transformers"])):
+        pytest.skip("needs torch and transformers")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "two"]
+    lines = [" ".join(words[5 + int(bit)] for bit in f"{number:b}") for number in range(1000)]
+    (tmp_path / "lines.txt").write_bytes("\r\n".join(["\ufeff", *lines, lines[0]]).encode())
+    one_thread = {**os.environ, "OMP_NUM_THREADS": "1"}  # A pool of them does not survive a fork.
+    printed = run_python(
+        KILL_RESUME_AND_TRAIN, ROOT / "examples", *words, cwd=tmp_path, env=one_thread
+    )
+
+    assert 0 < int(re.search(r"(\d+) of 1000 lines are cached already", printed)[1]) < 1000
     assert float(re.search(r"from the model is (\S+)\.\n", printed)[1]) < 1e-5
-    shapes = tastore.open(tmp_path / "lines.tastore").index()["shape"].to_pylist()
-    assert shapes == [[4, 8], [2, 8], [5, 8]]
+    cache = records.open(tmp_path / "lines.tastore")
+    assert sorted(cache[:]["text"]) == sorted(lines)
+    for record in cache:
+        assert record["ids"].tolist() == [2, *map(words.index, record["text"].split()), 3]
+        assert record["middle"].shape == record["last"].shape == (len(record["ids"]), 8)
+    first, *_, last = map(float, re.findall(r"unexplained variance ([\d.]+)", printed))
+    assert last < first

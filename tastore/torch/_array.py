@@ -267,7 +267,7 @@ class TensorArray(Dataset[Tensor]):
             return stacked
         rows = stacked.flatten(0, len(outer) - 1)
         parts = [element[tuple(part_later)] for element in rows]
-        return (torch.stack(parts) if parts else rows[:, *part_later]).unflatten(0, outer)
+        return torch.unflatten(torch.stack(parts) if parts else rows[:, *part_later], 0, outer)
 
     @uncompiled
     def __getitems__(self, indices: Any) -> list[Tensor]:

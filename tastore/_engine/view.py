@@ -46,8 +46,8 @@ class View:
         return self.point.end == self.log.start.end
 
     @property
-    def flushed_header(self) -> Header:
-        return self.log.base.headers[self.column.number]
+    def is_header_synced(self) -> bool:
+        return self.point.notes_at < self.log.synced_end()
 
     # Entries
 

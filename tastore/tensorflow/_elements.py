@@ -1,7 +1,7 @@
 """The ops of ``tf.TensorArray`` on NumPy values, in terms of a `tastore.TensorArray`."""
 
-from collections.abc import Callable
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-import tastore
+from tastore._array.stored import copy
 from tastore._array import blocks
 from tastore._array.blocks import Records, Stored
 from tastore._cli.terminal import describe, say, shows_progress
@@ -116,7 +116,7 @@ def export(arguments: Namespace) -> int:
 
 def copy(arguments: Namespace) -> int:
     options = _options(arguments) | {"skip_damaged": arguments.skip_damaged}
-    with tastore.copy(arguments.source, arguments.path, **options) as stored:
+    with copy(arguments.source, arguments.path, **options) as stored:
         say(f"Copied to {stored.path}, which has {_counted(stored)}.")
     return SUCCEEDED
 

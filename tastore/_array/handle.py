@@ -102,7 +102,7 @@ class Handle:
 
     def renew_quick_read(self, view: View) -> None:
         if view.geometry.is_settled and self.open_store is not None:
-            self.read_quickly = view.column.kernel.read
+            self.read_quickly = view.quick_read()
 
     def attrs(self) -> dict[str, Any]:
         attrs = self.store.read_attrs()

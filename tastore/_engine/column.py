@@ -1,5 +1,6 @@
 """One column under one log, and the one checked read. No value leaves here unchecked."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import pairwise
 
@@ -7,11 +8,12 @@ import numpy as np
 
 from tastore._engine.files import UNREADABLE, Indexes, Mappings, Readers, ShardMaps, Writers
 from tastore._engine.log_file import LogFile
+from tastore._folders.folder import Folder
 from tastore._folders.local import LocalFolder
 from tastore._format.codec import UNDECODABLE, Codec
 from tastore._format.geometry import PAGE, Geometry, index_name
 from tastore._format.index import IndexFormat
-from tastore._format.manifest import StoreManifest
+from tastore._format.manifest import Manifest, StoreManifest
 from tastore._format.notes import ListedShards
 from tastore._kernel import kernel
 from tastore._model.dtypes import Array, zero_of
@@ -27,7 +29,87 @@ _THREADED_VALUE_BYTES = 16 * 2**10
 _DOWNLOAD_BYTES = 64 * 2**20
 
 
-class Column:
+class ValueReader(ABC):
+    """Turns entries into values, given a way to fetch their stored bytes."""
+
+    manifest: Manifest
+    geometry: Geometry
+    folder: Folder
+    codec: Codec | None
+
+    @abstractmethod
+    def fetch(self, entries: Entries, out: Block, mapped: bool, stride: int = 0) -> list[int]:
+        """Get stored bytes, laid out as for `fill`. Return the positions of those that fail."""
+
+    @abstractmethod
+    def value_damage(self, entry: Entries) -> CorruptionError:
+        """Find out what is wrong with a value that could not be fetched."""
+
+    def fill(
+        self, entries: Entries, out: Block, mapped: bool = False, padded: bool = False
+    ) -> None:
+        """Read values, or zeros for elements that have only a shape.
+
+        `out` is an array for each entry, or one C-ordered array that takes them end to end or, if
+        `padded`, each at the start of one item on its first axis. If `mapped`, pages may stay
+        resident, which makes the next read quicker.
+        """
+        if not self.geometry.is_settled:  # So nothing is written, and only the caller has a shape.
+            for target in out if isinstance(out, list) else [out]:
+                target[...] = zero_of(self.manifest.dtype)
+            return
+        if self.codec is None:
+            stride = out[0].nbytes if padded and len(out) else 0
+            if failed := self.fetch(entries, out, mapped, stride):
+                raise self.value_damage(entries[failed[0]])
+            return
+        if isinstance(out, np.ndarray):
+            counts, items = self.geometry.item_counts(entries), out.reshape(-1)
+            starts = np.arange(len(entries)) * out[:1].size if padded else counts.cumsum() - counts
+            out = [
+                items[at : at + n] for at, n in zip(starts.tolist(), counts.tolist(), strict=True)
+            ]
+        for span, stored, failed in self._stored_spans(entries, mapped):
+            if failed:
+                raise self.value_damage(entries[span][failed[0]])
+            self._decode(self.codec, entries[span], stored, out[span])
+
+    def damaged(self, entries: Entries) -> list[int]:
+        """Return the indices of the elements whose stored bytes are lost or fail their checksums."""
+        entries = entries[entries["length"] > 0]
+        return [
+            index
+            for span, _, failed in self._stored_spans(entries, mapped=False)
+            for index in entries["index"][span][failed].tolist()
+        ]
+
+    def _stored_spans(
+        self, entries: Entries, mapped: bool
+    ) -> Iterator[tuple[slice, Array, list[int]]]:
+        """Yield spans of entries, their stored bytes end to end, and the positions that fail."""
+        limit = BLOCK_BYTES if isinstance(self.folder, LocalFolder) else _DOWNLOAD_BYTES
+        for span in spans(entries["length"], limit):
+            stored = np.empty(int(entries["length"][span].sum()), np.uint8)
+            yield span, stored, self.fetch(entries[span], stored, mapped)
+
+    def _decode(self, codec: Codec, entries: Entries, stored: Array, targets: list[Array]) -> None:
+        bounds = list(pairwise([0, *entries["length"].cumsum().tolist()]))
+
+        def decode(at: int) -> None:
+            start, stop = bounds[at]
+            try:
+                if start < stop:
+                    codec.decode_into(stored[start:stop], targets[at])
+                else:
+                    targets[at][...] = zero_of(self.manifest.dtype)
+            except UNDECODABLE:
+                raise self.value_damage(entries[at]) from None
+
+        is_large = entries["nbytes"].sum() >= _THREADED_VALUE_BYTES * max(64, len(entries))
+        run_all(decode, range(len(entries)), threaded=bool(is_large))
+
+
+class Column(ValueReader):
     """The elements of an array, or of one field of records: their files, and how to read them."""
 
     def __init__(
@@ -82,44 +164,6 @@ class Column:
         """Return the shards for which the next flush has to make an index file."""
         return [shard for shard in self.kernel.logged_shards() if shard not in self.listed]
 
-    def fill(
-        self, entries: Entries, out: Block, mapped: bool = False, padded: bool = False
-    ) -> None:
-        """Read values, or zeros for elements that have only a shape.
-
-        `out` is an array for each entry, or one C-ordered array that takes them end to end or, if
-        `padded`, each at the start of one item on its first axis. If `mapped`, pages may stay
-        resident, which makes the next read quicker.
-        """
-        if not self.geometry.is_settled:  # So nothing is written, and only the caller has a shape.
-            for target in out if isinstance(out, list) else [out]:
-                target[...] = zero_of(self.manifest.dtype)
-            return
-        if self.codec is None:
-            stride = out[0].nbytes if padded and len(out) else 0
-            if failed := self.fetch(entries, out, mapped, stride):
-                raise self.value_damage(entries[failed[0]])
-            return
-        if isinstance(out, np.ndarray):
-            counts, items = self.geometry.item_counts(entries), out.reshape(-1)
-            starts = np.arange(len(entries)) * out[:1].size if padded else counts.cumsum() - counts
-            out = [
-                items[at : at + n] for at, n in zip(starts.tolist(), counts.tolist(), strict=True)
-            ]
-        for span, stored, failed in self._stored_spans(entries, mapped):
-            if failed:
-                raise self.value_damage(entries[span][failed[0]])
-            self._decode(self.codec, entries[span], stored, out[span])
-
-    def damaged(self, entries: Entries) -> list[int]:
-        """Return the indices of the elements whose stored bytes are lost or fail their checksums."""
-        entries = entries[entries["length"] > 0]
-        return [
-            index
-            for span, _, failed in self._stored_spans(entries, mapped=False)
-            for index in entries["index"][span][failed].tolist()
-        ]
-
     def view(self, entry: Entries) -> Array | None:
         """Return one element where it is mapped, checked, or None if it is not stored as it is."""
         ((index, offset, length),) = entry[["index", "offset", "length"]].tolist()
@@ -164,31 +208,6 @@ class Column:
             is_there = self.folder.read_each([index_name(shard)])[0] is not None
             problem = "is cut short or garbled" if is_there else "is missing"
         return damage(self.folder.location, index_name(shard), problem, index)
-
-    def _stored_spans(
-        self, entries: Entries, mapped: bool
-    ) -> Iterator[tuple[slice, Array, list[int]]]:
-        """Yield spans of entries, their stored bytes end to end, and the positions that fail."""
-        limit = _DOWNLOAD_BYTES if self._readers is None else BLOCK_BYTES
-        for span in spans(entries["length"], limit):
-            stored = np.empty(int(entries["length"][span].sum()), np.uint8)
-            yield span, stored, self.fetch(entries[span], stored, mapped)
-
-    def _decode(self, codec: Codec, entries: Entries, stored: Array, targets: list[Array]) -> None:
-        bounds = list(pairwise([0, *entries["length"].cumsum().tolist()]))
-
-        def decode(at: int) -> None:
-            start, stop = bounds[at]
-            try:
-                if start < stop:
-                    codec.decode_into(stored[start:stop], targets[at])
-                else:
-                    targets[at][...] = zero_of(self.manifest.dtype)
-            except UNDECODABLE:
-                raise self.value_damage(entries[at]) from None
-
-        is_large = entries["nbytes"].sum() >= _THREADED_VALUE_BYTES * max(64, len(entries))
-        run_all(decode, range(len(entries)), threaded=bool(is_large))
 
     def _download(self, entries: Entries, out: Block, stride: int) -> list[int]:
         """Bring the bytes in from a folder that the kernel cannot read. Return what is lost."""

@@ -1,6 +1,6 @@
 """One column at one commit: all that reading needs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -48,6 +48,10 @@ class View:
     @property
     def flushed_header(self) -> Header:
         return self.log.base.headers[self.column.number]
+
+    def most_written(self) -> int:
+        """Return a bound on how many elements have a value."""
+        return self.log.most_written(self.point)
 
     # Entries
 
@@ -135,6 +139,10 @@ class View:
         return np.union1d(before["index"], after["index"]), range(lowest, log.base.size)
 
     # Values
+
+    def quick_read(self) -> Callable[[int], Array | None]:
+        """Return a function like `read` that follows later commits, for use outside a read."""
+        return self.column.kernel.read
 
     def read(self, index: int, mapped: bool = True) -> Array | None:
         """Return one element quickly. None means: ask `entries` and `fill`, which say why not."""

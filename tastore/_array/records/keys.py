@@ -33,7 +33,7 @@ class _Table:
 
     def __init__(self, view: View) -> None:
         self.damaged: set[int] = set()
-        words, count = np.empty(view.log.most_written(view.point), np.uint64), 0
+        words, count = np.empty(view.most_written(), np.uint64), 0
         for entries in view.scan(lenient=True):
             found = self._words(entries)
             words = words if count + len(found) <= len(words) else np.append(words[:count], found)

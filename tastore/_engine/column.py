@@ -64,11 +64,7 @@ class ValueReader(ABC):
                 raise self.value_damage(entries[failed[0]])
             return
         if isinstance(out, np.ndarray):
-            counts, items = self.geometry.item_counts(entries), out.reshape(-1)
-            starts = np.arange(len(entries)) * out[:1].size if padded else counts.cumsum() - counts
-            out = [
-                items[at : at + n] for at, n in zip(starts.tolist(), counts.tolist(), strict=True)
-            ]
+            out = self.geometry.places_in(out, entries, padded)
         for span, stored, failed in self._stored_spans(entries, mapped):
             if failed:
                 raise self.value_damage(entries[span][failed[0]])

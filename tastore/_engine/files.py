@@ -91,7 +91,11 @@ class ShardMaps(Cache[int, tuple[Array, Array] | None]):
     """Maps of shards; None for one that is read with system calls, as those of a large array are."""
 
     def __init__(
-        self, folder: LocalFolder, readers: Readers, mappings: Mappings, shard_count: int
+        self,
+        folder: LocalFolder,
+        readers: dict[int, Descriptor | None],
+        mappings: Mappings,
+        shard_count: int,
     ) -> None:
         self._folder, self._readers, self._mappings = folder, readers, mappings
         self._shard_count = shard_count

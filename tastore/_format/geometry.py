@@ -87,6 +87,12 @@ class Geometry:
         in_use = np.arange(entries["shape"].shape[1]) < entries["ndim"][:, None]
         return np.asarray(np.where(in_use, entries["shape"], 1).prod(axis=1, dtype=np.int64))
 
+    def places_in(self, out: Array, entries: Entries, padded: bool) -> list[Array]:
+        """Cut `out` into a flat view for each element: end to end, or each at the start of an item."""
+        counts, items = self.item_counts(entries), out.reshape(-1)
+        starts = np.arange(len(entries)) * out[:1].size if padded else counts.cumsum() - counts
+        return [items[at : at + n] for at, n in zip(starts.tolist(), counts.tolist(), strict=True)]
+
     def bytes_in_memory(self, entries: Entries) -> Array:
         """An entry's own count leaves out zero elements, and the overhead of text."""
         return np.asarray(np.maximum(entries["nbytes"], self.item_counts(entries) * self.itemsize))

@@ -1,6 +1,7 @@
 """TensorFlow's TensorArray on disk: larger than memory, differentiable, in Zarr and Arrow."""
 
 from tastore import gradients, raw_ops, records
+from tastore._array.linked import link
 from tastore._array.stored import copy, create, delete, from_dask, open
 from tastore._array.tensor_array import TensorArray
 from tastore._exchange.arrow.convert import from_arrow
@@ -30,6 +31,7 @@ __all__ = [
     "from_arrow",
     "from_dask",
     "gradients",
+    "link",
     "open",
     "raw_ops",
     "records",

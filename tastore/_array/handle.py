@@ -3,14 +3,22 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 from tastore._array.index_set import IndexSet
 from tastore._engine.store import Store
 from tastore._engine.view import View
+from tastore._links.store import LinkStore
 from tastore._model.dtypes import Array
 from tastore._model.entries import Header
-from tastore._model.errors import ArrayNotFoundError, ClosedError, ReadOnlyError, TensorArrayError
+from tastore._model.errors import (
+    ArrayNotFoundError,
+    ClosedError,
+    ReadOnlyError,
+    TensorArrayError,
+    UnimplementedError,
+)
 from tastore._model.locations import StorageOptions, is_url, local_location
 from tastore._model.shapes import PartialShape, Shape, compatible, merge
 from tastore._publish.lifecycle import delete_array
@@ -28,19 +36,22 @@ class Handle:
 
     def __init__(
         self,
-        store: Store,
+        store: Store | LinkStore,
         writable: bool,
         scratch: Scratch | None = None,
         storage_options: StorageOptions = None,
         field: int | None = None,
     ) -> None:
-        self.open_store: Store | None = store
+        # A link is only ever read, and for that it has all that a Store has: see `ReadableStore`.
+        self.open_store: Store | None = cast(Store, store)
+        self.version = store.number if isinstance(store, LinkStore) else None
         self.field, self.number = field, field or 0
         self.manifest = manifest = store.manifest.columns[self.number]
         self.location, self.uuid = store.folder.location, store.manifest.uuid
         if field is not None:
             self.location += "/" + store.manifest.column_folders[field]
-            self.uuid = manifest.uuid
+            if self.version is None:  # A link's UUID says which version to open again.
+                self.uuid = manifest.uuid
         self.writable = writable
         self.scratch = scratch  # Held only by handles of the array's maker.
         self.storage_options = storage_options
@@ -75,9 +86,32 @@ class Handle:
         return self.open_store
 
     @property
+    def link(self) -> LinkStore | None:
+        return None if self.version is None else cast(LinkStore, self.store)
+
+    def parts(self) -> list[Path | str] | None:
+        """Return where a link's parts are or, for one of its fields, that field of each."""
+        if (link := self.link) is None:
+            return None
+        field = self.location.removeprefix(link.folder.location)
+        return [one + field if is_url(one) else Path(one + field) for one in link.part_locations()]
+
+    def check_is_zarr(self) -> None:
+        if self.version is not None:
+            raise UnimplementedError(
+                f"Cannot show {self.where} as Zarr: it is a link. Each of its parts is Zarr; to "
+                "get one store, use tastore.copy."
+            )
+
+    @property
     def writable_store(self) -> Store:
         store = self.open_store or self.store
         if not self.writable:
+            if self.version is not None:
+                raise ReadOnlyError(
+                    f"Cannot change {self.where}: a link is read-only, and has no gradients. Add "
+                    "parts with tastore.link, or make an ordinary array of it with tastore.copy."
+                )
             if is_url(self.location):
                 local_location(self.location)  # Raises, with the advice for URLs.
             advice = 'Open it with mode="r+".'

@@ -10,11 +10,14 @@ from typing import Any
 from tastore._array.attrs import as_attrs
 from tastore._array.handle import Handle
 from tastore._engine.store import Store, open_store
+from tastore._folders.folder import Folder
 from tastore._folders.local import LocalFolder
 from tastore._folders.location import locate
 from tastore._folders.recognition import read_manifest
-from tastore._format.manifest import Manifest, RecordsManifest, StoreManifest, new_uuid
+from tastore._format.link import split_version_id
+from tastore._format.manifest import IsLinkError, Manifest, RecordsManifest, StoreManifest, new_uuid
 from tastore._format.notes import empty_base
+from tastore._links.store import LinkStore, open_link
 from tastore._model.dtypes import as_dtype
 from tastore._model.entries import Header
 from tastore._model.errors import (
@@ -26,13 +29,14 @@ from tastore._model.errors import (
     storage_error,
 )
 from tastore._model.fields import COMPRESSIONS, check_choice
-from tastore._model.limits import MAX_RANK, MAX_UNDECLARED_RAGGED_RANK
+from tastore._model.limits import MAX_RANK, MAX_SIZE, MAX_UNDECLARED_RAGGED_RANK
 from tastore._model.locations import PathLike, StorageOptions, local_location, location_of
 from tastore._model.shapes import as_partial_shape, is_full
 from tastore._publish.lifecycle import is_array, is_foreign, staging, write_empty_store
+from tastore._publish.link_files import link_uuid
 from tastore._publish.scratch import Scratch
 from tastore._rules import put
-from tastore._rules.arguments import as_size, as_text
+from tastore._rules.arguments import as_int, as_size, as_text, shown
 
 _MATCHED_ON_RESUME = (
     "dtype",
@@ -131,21 +135,35 @@ def create_stored(location: str, manifest: StoreManifest, if_exists: str) -> Han
 
 
 def open_stored(
-    path: PathLike, mode: str, storage_options: StorageOptions = None, uuid: str | None = None
+    path: PathLike,
+    mode: str,
+    storage_options: StorageOptions = None,
+    uuid: str | None = None,
+    version: Any = None,
 ) -> Handle:
-    """Open an array, records or a field. With a `uuid`, that very one and no later one."""
+    """Open an array, records, a link or a field. With a `uuid`, that very one and no later one."""
     check_choice("mode", mode, ("r", "r+"))
+    location = location_of(path)
+    if (
+        version is not None
+        and not 1 <= (version := as_int(version, "version", location)) <= MAX_SIZE
+    ):
+        raise InvalidArgumentError(f"Versions of {location} count from 1, got {shown(version)}.")
     try:
-        store = open_store(locate(path, mode == "r+", storage_options))
-        handle = Handle(store, mode == "r+", storage_options=storage_options)
+        store = _open_store(locate(path, mode == "r+", storage_options), uuid, version)
+        handle = Handle(store, mode == "r+" and isinstance(store, Store), None, storage_options)
     except ArrayNotFoundError:
-        if (field := _open_field(location_of(path), storage_options)) is None:
+        if (field := _open_field(location, storage_options, uuid, version)) is None:
             raise
         handle = field
-        if mode == "r+":
-            _ = handle.writable_store  # Raises, with the advice for fields.
+    if mode == "r+":
+        _ = handle.writable_store  # Raises for a field or a link, with the advice for those.
     if uuid not in (None, handle.uuid):
         raise gone(handle.location)
+    if version is not None and handle.version is None:
+        raise InvalidArgumentError(
+            f"Cannot open version {version} of {handle.where}: only a link has versions."
+        )
     return _flushed_at_exit(handle)
 
 
@@ -153,20 +171,38 @@ def is_records(handle: Handle) -> bool:
     return handle.field is None and isinstance(handle.store.manifest, RecordsManifest)
 
 
-def _open_field(location: str, storage_options: StorageOptions) -> Handle | None:
+def _open_store(folder: Folder, uuid: str | None, version: int | None) -> Store | LinkStore:
+    while True:
+        try:
+            return open_store(folder)
+        except IsLinkError as error:
+            found = error.uuid
+        wanted, number = (found, version) if uuid is None else split_version_id(uuid)
+        try:
+            return open_link(folder, wanted, number)
+        except ArrayNotFoundError:
+            if uuid is not None or link_uuid(folder) == found:  # Or it has just been replaced.
+                raise
+
+
+def _open_field(
+    location: str, storage_options: StorageOptions, uuid: str | None, version: int | None
+) -> Handle | None:
     parent, _, name = location.rpartition("/")
+    store: Store | LinkStore | None = None
     try:
         folder = locate(parent, False, storage_options)
-        if isinstance(folder, LocalFolder) and not os.path.isdir(location):
-            return None
         manifest = read_manifest(folder)
+    except IsLinkError:
+        manifest = (store := _open_store(folder, uuid, version)).manifest
     except (OSError, InvalidArgumentError):
         return None
     if name not in manifest.column_folders:
         return None
-    return Handle(
-        Store(folder, manifest), False, None, storage_options, manifest.column_folders.index(name)
-    )
+    if store is None and isinstance(folder, LocalFolder) and not os.path.isdir(location):
+        return None
+    field = manifest.column_folders.index(name)
+    return Handle(store or Store(folder, manifest), False, None, storage_options, field)
 
 
 def _flushed_at_exit(handle: Handle) -> Handle:

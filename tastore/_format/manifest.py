@@ -11,7 +11,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
 from tastore._format.arrow import encode_batch
 from tastore._model.dtypes import DType, as_dtype, dtype_name
-from tastore._model.errors import UnimplementedError, damage
+from tastore._model.errors import ReadOnlyError, UnimplementedError, damage
 from tastore._model.fields import Field, as_fields
 from tastore._model.limits import MAX_UNDECLARED_RAGGED_RANK
 from tastore._model.shapes import PartialShape, is_full
@@ -25,6 +25,12 @@ _BLANK_DIGEST = b"0" * 16
 _JSON_COLUMNS = ("created_attrs", "attrs")
 _FIRST_COLUMNS = {"format_version": pa.int32(), "uuid": pa.string()}
 _LAST_COLUMNS = {"created_attrs": pa.string(), "attrs": pa.string(), "checksum": pa.string()}
+
+
+class IsLinkError(ReadOnlyError):
+    """The folder holds a link. Code that knows nothing of links thus leaves it alone."""
+
+    uuid: str
 
 
 def new_uuid() -> str:
@@ -204,16 +210,40 @@ def encode_manifest(manifest: StoreManifest) -> bytes:
     return _with_digest(encode_batch(pa.RecordBatch.from_pylist([row], schema)))
 
 
-def decode_manifest(data: bytes, location: str) -> StoreManifest:
+def encode_link_manifest(uuid: str) -> bytes:
+    """It only says which link is there. Each of its versions has a manifest of its own."""
+    version = pa.array([2], _FIRST_COLUMNS["format_version"])
+    columns = {"uuid": pa.array([uuid]), "kind": pa.array(["link"])}
+    return encode_checked_row({"format_version": version, **columns})
+
+
+def encode_checked_row(columns: dict[str, pa.Array]) -> bytes:
+    checksum = pa.array([(_MARK + _BLANK_DIGEST).decode()])
+    return _with_digest(encode_batch(pa.record_batch(columns | {"checksum": checksum})))
+
+
+def decode_checked_row(data: bytes, location: str, name: str) -> pa.RecordBatch:
     # Before pyarrow sees it: Arrow's own validation lets some damage through.
     if data != _with_digest(data):
-        raise damage(location, MANIFEST, "fails its checksum")
-    (row,) = pa.ipc.open_file(pa.py_buffer(data)).get_batch(0).to_pylist()
+        raise damage(location, name, "fails its checksum")
+    return pa.ipc.open_file(pa.py_buffer(data)).get_batch(0)
+
+
+def decode_manifest(data: bytes, location: str) -> StoreManifest:
+    """Raises IsLinkError for that of a link."""
+    (row,) = decode_checked_row(data, location, MANIFEST).to_pylist()
     if row["format_version"] > NEWEST_VERSION:
         raise UnimplementedError(
             f"Cannot open {location}: it has format version {row['format_version']}, but "
             f"this tastore reads up to version {NEWEST_VERSION}. Upgrade tastore."
         )
+    if row.get("kind") == "link":
+        error = IsLinkError(
+            f'{location} is a link, which is read-only. Open it with mode="r", add parts with '
+            "tastore.link, or make an ordinary array of it with tastore.copy."
+        )
+        error.uuid = row["uuid"]
+        raise error
     return manifest_of_row(row | {name: json.loads(row[name]) for name in _JSON_COLUMNS})
 
 

@@ -2,6 +2,7 @@
 
 Users keep other things there too, such as a README or another array. A *column* is a place where
 an array keeps shards: "" for a plain array's own folder, or the subfolder of a field of records.
+The subfolder of a link's versions counts as its one column.
 """
 
 import json
@@ -11,7 +12,8 @@ from collections.abc import Collection, Sequence
 from tastore._folders.objects.claim import CLAIM, Claim
 from tastore._folders.objects.folder import RemoteFolder
 from tastore._folders.recognition import find_manifest, has_log
-from tastore._format.manifest import ARRAY_LOG, MANIFEST, RECORDS_LOG
+from tastore._format.link import VERSION_FILE, VERSIONS_FOLDER
+from tastore._format.manifest import ARRAY_LOG, MANIFEST, RECORDS_LOG, IsLinkError
 from tastore._format.zarr import ZARR_JSON
 from tastore._model.errors import ArrayNotFoundError, CorruptionError, NotAnArrayError
 
@@ -36,11 +38,16 @@ def is_hidden(name: str) -> bool:
 
 def is_own(name: str, columns: Collection[str]) -> bool:
     """Tell whether an array with these columns has a file of this name."""
+    field, _, rest = name.partition("/")
+    if VERSIONS_FOLDER in columns:
+        if name == MANIFEST or (field == VERSIONS_FOLDER and VERSION_FILE.fullmatch(rest)):
+            return True
+        others = [column for column in columns if column != VERSIONS_FOLDER]
+        return bool(others) and is_own(name, others)
     if name in (MANIFEST, ZARR_JSON) or (name == RECORDS_LOG and any(columns)):
         return True
     if "" in columns and _OF_PLAIN_ARRAY.fullmatch(name):
         return True
-    field, _, rest = name.partition("/")
     return field in columns and _OF_FIELD.fullmatch(rest) is not None
 
 
@@ -56,6 +63,8 @@ def is_array(folder: RemoteFolder) -> bool:
         return False
     except CorruptionError:
         return has_log(folder)
+    except IsLinkError:
+        pass
     return True
 
 
@@ -68,6 +77,8 @@ def columns_in_use(folder: RemoteFolder, has_array: bool, claim: Claim | None) -
             columns.update(find_manifest(folder).column_folders)
         except CorruptionError:
             columns.update(_field_names(folder) or PLAIN)
+        except IsLinkError:
+            columns.add(VERSIONS_FOLDER)
     return tuple(sorted(columns))
 
 

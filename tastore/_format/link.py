@@ -1,0 +1,119 @@
+"""The files of a link: one Arrow file for each version, which says where its elements lie."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64
+
+from tastore._format.manifest import (
+    StoreManifest,
+    decode_checked_row,
+    decode_manifest,
+    encode_checked_row,
+    encode_manifest,
+)
+from tastore._model.dtypes import Array
+from tastore._model.entries import Entries
+from tastore._model.errors import damage
+from tastore._model.limits import MAX_SIZE
+
+VERSIONS_FOLDER = ".tastore-versions"  # No field can have this name.
+# With a suffix, it is one that is still being written.
+VERSION_FILE = re.compile(r"[0-9a-f]{32}-\d{10}\.arrow(\.[0-9a-f]{32})?")
+
+PARTS = pa.list_(pa.struct({"path": pa.string(), "field": pa.string(), "uuid": pa.string()}))
+SEGMENT = np.dtype([("part", "<i8"), ("first", "<i8"), ("stop", "<i8"), ("digest", "<u8")])
+_SEGMENTS = pa.list_(
+    pa.list_(pa.struct({n: pa.from_numpy_dtype(SEGMENT[n]) for n in SEGMENT.names or ()}))
+)
+
+
+class Part(NamedTuple):
+    """An array, records, or one field of records, that a link takes elements from."""
+
+    path: str  # Relative to the link.
+    field: str | None
+    uuid: str
+
+
+class Version(NamedTuple):
+    """A link at one version.
+
+    A *segment* is a stretch of elements within one shard of one part. Each column is its segments
+    end to end.
+    """
+
+    manifest: StoreManifest  # What the link is to a reader. Its UUID is a `version_id`.
+    parts: pa.StructArray  # Left in Arrow, so that opening does no work for each part.
+    segments: Sequence[Array]
+
+    def part(self, number: int) -> Part:
+        return Part(**self.parts[number].as_py())
+
+    def all_parts(self) -> list[Part]:
+        return [Part(**part) for part in self.parts.to_pylist()]
+
+
+def parts_array(parts: Sequence[Part]) -> pa.StructArray:
+    return pa.array([part._asdict() for part in parts], PARTS.value_type)
+
+
+def version_id(uuid: str, number: int) -> str:
+    return f"{uuid}-{number:010}"
+
+
+def split_version_id(identity: str) -> tuple[str, int | None]:
+    """Return the link's UUID and the number, which is None for the UUID of anything else."""
+    uuid, _, number = identity.partition("-")
+    return uuid, int(number) if number else None
+
+
+def version_name(identity: str) -> str:
+    return f"{VERSIONS_FOLDER}/{identity}.arrow"
+
+
+def digest_of(entries: Entries) -> int:
+    """Hash what the elements are, and not where their bytes lie."""
+    digest = xxh3_64()
+    for name in ("state", "checksum", "ndim", "shape"):
+        digest.update(entries[name].tobytes())
+    return digest.intdigest()
+
+
+def encode_version(version: Version) -> bytes:
+    rows = np.concatenate(version.segments)
+    kind = _SEGMENTS.value_type.value_type
+    flat = pa.StructArray.from_arrays([rows[item.name].copy() for item in kind], fields=list(kind))
+    columns = pa.ListArray.from_arrays(np.cumsum([0, *map(len, version.segments)]), flat)
+    return encode_checked_row(
+        {
+            "manifest": pa.array([encode_manifest(version.manifest)]),
+            "parts": pa.ListArray.from_arrays([0, len(version.parts)], version.parts),
+            "segments": pa.ListArray.from_arrays([0, len(columns)], columns),
+        }
+    )
+
+
+def decode_version(data: bytes, location: str, identity: str) -> Version:
+    name = version_name(identity)
+    row = decode_checked_row(data, location, name)
+    manifest = decode_manifest(row["manifest"][0].as_py(), location)
+    parts, columns = row["parts"][0].values, []
+    for listed in row["segments"][0].values:
+        found = listed.values
+        columns.append(segments := np.empty(len(found), SEGMENT))
+        for item in found.type:
+            segments[item.name] = found.field(item.name).to_numpy()
+    is_usable = manifest.uuid == identity and len(columns) == len(manifest.columns)
+    if not (is_usable and all(_are_possible(s, len(parts), manifest.size) for s in columns)):
+        raise damage(location, name, "does not describe this version")
+    return Version(manifest, parts, columns)
+
+
+def _are_possible(segments: Array, part_count: int, size: int) -> bool:
+    part, first, stop = segments["part"], segments["first"], segments["stop"]
+    fits = (part >= 0) & (part < part_count) & (first >= 0) & (first < stop) & (stop <= MAX_SIZE)
+    return bool(fits.all() and (stop - first).sum() == size <= MAX_SIZE)

@@ -1,0 +1,237 @@
+"""The next version of a link: what parts must have in common, and what each adds."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tastore._engine.store import Store
+from tastore._engine.view import View
+from tastore._folders.folder import Folder
+from tastore._format.link import SEGMENT, Part, Version, digest_of, parts_array
+from tastore._format.manifest import Manifest, RecordsManifest, StoreManifest
+from tastore._links.parts import relative_path
+from tastore._links.store import LinkStore
+from tastore._model.dtypes import Array, dtype_name
+from tastore._model.entries import UNWRITTEN, WRITTEN
+from tastore._model.errors import AlreadyWrittenError, InvalidArgumentError, UnwrittenError
+from tastore._model.indices import runs
+from tastore._model.limits import MAX_SIZE
+from tastore._model.shapes import compatible, is_full
+
+
+class Offer(NamedTuple):
+    """A part up to some element. A link takes those of them that it does not have yet."""
+
+    store: Store
+    field: str | None
+    stop: int
+
+    @property
+    def location(self) -> str:
+        location = self.store.folder.location
+        return location if self.field is None else f"{location}/{self.field}"
+
+    @property
+    def columns(self) -> Sequence[int]:
+        names = self.store.manifest.column_folders
+        return range(len(names)) if self.field is None else [names.index(self.field)]
+
+
+def offers_of_link(link: LinkStore, field: str | None) -> Iterator[Offer]:
+    """A link is linked as its parts, so that reading never goes through more than one."""
+    names = link.manifest.column_folders
+    link.check_parts(range(len(names)) if field is None else [names.index(field)])
+    segments, parts = link.version.segments[0], link.version.all_parts()
+    for _, stop in runs(segments["part"], segments["part"]):
+        part, _, last, _ = segments[stop - 1].tolist()
+        yield Offer(link.parts.store(part), field or parts[part].field, last)
+
+
+class Joining:
+    """A version in the making, on top of the one before it, if any."""
+
+    def __init__(self, folder: Folder, before: Version | None) -> None:
+        self._folder = folder
+        self._manifest = None if before is None else before.manifest
+        self._parts = [] if before is None else before.all_parts()
+        self._numbers = {part[:2]: number for number, part in enumerate(self._parts)}
+        self._segments = [] if before is None else [[rows] for rows in before.segments]
+        self._linked = dict(before.segments[0][["part", "stop"]].tolist()) if before else {}
+        self.size = 0 if before is None else before.manifest.size
+
+    def agree_with(self, location: str, manifest: StoreManifest) -> None:
+        """Take in what a part is. Raises InvalidArgumentError unless it is like the others."""
+        known = self._manifest or manifest
+        if not (_is_settled(known) and _is_settled(manifest)):
+            known, manifest = _with_one_shape(known, manifest)
+        if (wanted := _description(known)) != (found := _description(manifest)):
+            name = next(name for name in wanted | found if wanted.get(name) != found.get(name))
+            raise InvalidArgumentError(
+                f"Cannot link {location} into {self._folder.location}: its {name} is "
+                f"{found.get(name, 'absent')}, but that of the other parts is "
+                f"{wanted.get(name, 'absent')}. Leave it out, or store it as they are stored."
+            )
+        attrs = {
+            key: value
+            for key, value in known.attrs.items()
+            if key in manifest.attrs and _as_json(value) == _as_json(manifest.attrs[key])
+        }
+        self._manifest = dataclasses.replace(known, attrs=attrs)
+        self._segments = self._segments or [[np.empty(0, SEGMENT)] for _ in known.columns]
+
+    def add(self, offer: Offer) -> None:
+        """Add what the part has gained. Call `agree_with` first."""
+        where, uuid = self._folder.location, offer.store.manifest.uuid
+        part = Part(relative_path(where, offer.store.folder.location), offer.field, uuid)
+        number = self._numbers.setdefault(part[:2], len(self._parts))
+        first = self._linked.get(number, 0)
+        if first and self._parts[number] != part:
+            raise InvalidArgumentError(
+                f"Cannot link {offer.location} into {where} again: it has been made anew since it "
+                'was linked. Link all parts afresh, with if_exists="replace".'
+            )
+        self._parts[number : number + 1] = [part]
+        if offer.stop <= first:
+            return
+        self.size += offer.stop - first
+        if self.size > MAX_SIZE:
+            raise InvalidArgumentError(
+                f"Cannot link {offer.location}: {where} would have {self.size} elements, but the "
+                f"limit is {MAX_SIZE}. Make several links."
+            )
+        for rows, column in zip(self._segments, offer.columns, strict=True):
+            rows.append(_segments_of(offer, column, number, first))
+        self._linked[number] = offer.stop
+
+    def version(self, identity: str) -> Version:
+        """Raises AlreadyWrittenError if two records have one key."""
+        assert self._manifest is not None
+        manifest = dataclasses.replace(self._manifest, size=self.size, uuid=identity)
+        segments = [np.concatenate(rows) for rows in self._segments]
+        version = Version(manifest, parts_array(self._parts), segments)
+        if isinstance(manifest, RecordsManifest) and manifest.key and len(self._parts) > 1:
+            _check_keys(LinkStore(self._folder, version), list(manifest.fields).index(manifest.key))
+        return version
+
+
+def linked_manifest(store: Store | LinkStore, field: str | None) -> StoreManifest:
+    """Describe a link of this part alone. Raises InvalidArgumentError if it cannot be a part."""
+    manifest, location = store.manifest, store.folder.location
+    if isinstance(manifest, RecordsManifest) and manifest.capacity:
+        raise InvalidArgumentError(
+            f"Cannot link {location}: it is a ring, which overwrites its records. Put them into "
+            "records without a capacity."
+        )
+    if manifest.temporary:
+        raise InvalidArgumentError(
+            f"Cannot link the temporary array at {location}. Keep it first, with tastore.copy."
+        )
+    attrs = store.read_attrs() if field is None else {}
+    if isinstance(manifest, RecordsManifest) and field is None:
+        return dataclasses.replace(manifest, attrs=attrs, created_attrs={})
+    number = manifest.column_folders.index(field or "")
+    column = manifest.columns[number]
+    is_stacked = column.layout == "stacked"
+    return dataclasses.replace(
+        column,
+        element_shape=store.current().of(number).header.element_shape
+        if is_stacked
+        else column.element_shape,
+        dynamic_size=False,
+        clear_after_read=False,
+        tensor_array_name="",
+        is_gradient=False,
+        zero_bounds=(),
+        created_attrs={},
+        attrs=attrs,
+    )
+
+
+def _is_settled(manifest: StoreManifest) -> bool:
+    """A stacked array that is still empty may not know its shape."""
+    return all(c.layout == "ragged" or is_full(c.element_shape) for c in manifest.columns)
+
+
+def _with_one_shape(
+    one: StoreManifest, other: StoreManifest
+) -> tuple[StoreManifest, StoreManifest]:
+    if (
+        not (isinstance(one, Manifest) and isinstance(other, Manifest))
+        or one.layout != other.layout
+        or not compatible(one.element_shape, other.element_shape)
+    ):
+        return one, other
+    shape = one.element_shape if _is_settled(one) else other.element_shape
+    return (
+        dataclasses.replace(one, element_shape=shape),
+        dataclasses.replace(other, element_shape=shape),
+    )
+
+
+def _description(manifest: StoreManifest) -> dict[str, str]:
+    """Put all that parts must share into words."""
+    if isinstance(manifest, Manifest):
+        return {
+            "kind": "an array",
+            "dtype": dtype_name(manifest.dtype),
+            "element shape": str(manifest.element_shape),
+            "layout": manifest.layout,
+        }
+    fields = {
+        f"field {name!r}": f"{dtype_name(field.dtype)} of shape {field.element_shape}"
+        for name, field in manifest.fields.items()
+    }
+    order = str(list(manifest.fields))
+    return {"kind": "records", **fields, "order of fields": order, "key": repr(manifest.key)}
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)  # To Python, 1 and True are equal.
+
+
+def _segments_of(offer: Offer, column: int, part: int, first: int) -> Array:
+    def digest(view: View) -> int:
+        entries = view.of(column).entries(np.arange(start, stop))
+        for index in entries["index"][entries["state"] == UNWRITTEN][:1]:
+            raise UnwrittenError(
+                f"Cannot link {offer.location}: its element {index} has not been written. Its "
+                "missing() lists what is left to write."
+            )
+        return digest_of(entries)
+
+    step, rows = offer.store.current().of(column).geometry.per_shard, []
+    for shard in range(first // step, (offer.stop - 1) // step + 1):
+        start, stop = max(first, shard * step), min(offer.stop, (shard + 1) * step)
+        rows.append((part, start, stop, offer.store.read(digest)))
+    return np.array(rows, SEGMENT)
+
+
+def _check_keys(link: LinkStore, column: int) -> None:
+    """Equal keys have equal checksums, so only those few keys are read."""
+    view, found = link.current().of(column), []
+    for entries in view.scan():
+        written = entries["state"] == WRITTEN
+        found.append((entries["checksum"][written], entries["index"][written]))
+    if not found:
+        return
+    checksums, indices = map(np.concatenate, zip(*found, strict=True))
+    order = checksums.argsort(kind="stable")
+    checksums, indices = checksums[order], indices[order]
+    for checksum in np.unique(checksums[1:][checksums[1:] == checksums[:-1]]):
+        holders = indices[
+            checksums.searchsorted(checksum) : checksums.searchsorted(checksum, "right")
+        ]
+        keys = [value.item() for value in view.values(view.entries(holders))]
+        segments = view.column.segments
+        parts = [segments.part_of(segment) for segment in segments.holding(holders).tolist()]
+        for (key, one), (other_key, other) in pairwise(sorted(zip(keys, parts, strict=True))):
+            if key == other_key:
+                names = link.part_locations()
+                raise AlreadyWrittenError(
+                    f"Cannot link {names[other]} into {link.folder.location}: the key {key!r:.200} "
+                    f"is also in {names[one]}. Delete it from the part that is not linked yet."
+                )

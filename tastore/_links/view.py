@@ -1,0 +1,211 @@
+"""One column of one version of a link."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from tastore._engine.readable import ReadableView
+from tastore._format.geometry import Geometry
+from tastore._format.link import Version
+from tastore._links.parts import PartError, Parts
+from tastore._links.segments import Segments
+from tastore._links.values import LinkValues
+from tastore._model.dtypes import Array
+from tastore._model.entries import DAMAGED, WRITTEN, Entries, Header
+from tastore._model.errors import CorruptionError
+from tastore._model.indices import Block, groups, spans
+
+
+class LinkColumns:
+    """The columns of one version, each set up at its first use."""
+
+    def __init__(self, parts: Parts, version: Version) -> None:
+        self._parts, self._version = parts, version
+        self._columns: dict[int, LinkColumn] = {}
+
+    def column(self, number: int) -> "LinkColumn":
+        return self._columns.get(number) or self._columns.setdefault(
+            number, LinkColumn(self._parts, self._version, number)
+        )
+
+
+class LinkColumn:
+    """The entries of one column, and a reader of values for each compression among its parts."""
+
+    def __init__(self, parts: Parts, version: Version, number: int) -> None:
+        self.number, self.folder = number, parts.folder
+        self.manifest = manifest = version.manifest.columns[number]
+        self.header = Header(manifest.element_shape)
+        self.geometry = Geometry(manifest, manifest.element_shape)
+        self.listed_count = len(version.segments[number])
+        self.segments = Segments(parts, number, manifest, version.segments[number])
+        self._values: dict[str | None, LinkValues] = {}
+
+    def values(self, compression: str | None) -> LinkValues:
+        return self._values.get(compression) or self._values.setdefault(
+            compression, LinkValues(self.segments, self.manifest, compression)
+        )
+
+    def by_compression(self, entries: Entries) -> list[tuple[LinkValues, Array | slice]]:
+        """Return each reader that the entries need, with the positions that are its."""
+        compressions = list(self.segments.compressions)
+        if len(compressions) < 2:
+            return [(self.values(compressions[0] if compressions else None), slice(None))]
+        shards = self.segments.shards
+        owners, inverse = np.unique(self.segments.holding(entries["index"]), return_inverse=True)
+        kinds = np.array([compressions.index(shards[one].compression) for one in owners.tolist()])
+        return [(self.values(compressions[kind]), at) for kind, at in groups(kinds[inverse])]
+
+    def read(self, index: int, mapped: bool = True) -> Array | None:
+        kept = self.segments.kept_entry(index)
+        if kept is None or kept[1]["state"][0] != WRITTEN:
+            return None
+        return self.values(self.segments.shards[kept[0]].compression).read(*kept, mapped)
+
+
+class LinkView(ReadableView):
+    """One column of a link. Its "shards" are only steps to go over it in, and are no files."""
+
+    def __init__(self, columns: LinkColumns, number: int) -> None:
+        self.point = self._columns = columns
+        self._column = column = columns.column(number)
+        self.size, self.header, self.geometry = column.manifest.size, column.header, column.geometry
+        self._segments = column.segments
+
+    @property
+    def column(self) -> LinkColumn:
+        return self._column
+
+    @property
+    def appended(self) -> int:
+        return 0
+
+    @property
+    def is_flushed(self) -> bool:
+        return True
+
+    def of(self, number: int) -> "LinkView":
+        return self if number == self._column.number else LinkView(self._columns, number)
+
+    def most_written(self) -> int:
+        return self.size
+
+    def changes_since(self, other: ReadableView) -> tuple[Array, range]:
+        return np.empty(0, np.int64), range(0)
+
+    # Entries
+
+    def look_up(self, indices: Array) -> tuple[Entries, int]:
+        return self._segments.look_up(indices)
+
+    def entries(self, indices: Array, lenient: bool = False) -> Entries:
+        entries, states = self.look_up(indices)
+        if states & 1 << DAMAGED and not lenient:
+            raise self.entry_damage(int(indices[(entries["state"] == DAMAGED).argmax()]))
+        return entries
+
+    def state(self, index: int) -> int:
+        return int(self.look_up(np.array([min(index, self.size)]))[0]["state"][0])
+
+    def entry_damage(self, index: int) -> CorruptionError:
+        segments = self._segments
+        segment = int(segments.holding(np.array([index]))[0])
+        try:
+            segments.load(segment)
+        except PartError as error:
+            return error
+        return segments.parts.changed(segments.part_of(segment), "was changing as it was read")
+
+    def shards(self) -> list[int]:
+        return list(range(-(-self.size // self.geometry.per_shard)))
+
+    def occupied_shards(self) -> list[int]:
+        return self.shards()
+
+    def shard_entries(self, shard: int, lenient: bool = False) -> Entries:
+        self.drop_index_pages()
+        indices = self.geometry.shard_indices(shard)
+        return self.entries(indices[indices < self.size], lenient)
+
+    def scan(self, lenient: bool = False) -> Iterator[Entries]:
+        return (self.shard_entries(shard, lenient) for shard in self.shards())
+
+    def drop_index_pages(self) -> None:
+        self._segments.drop_entries()
+
+    # Values
+
+    def quick_read(self) -> Callable[[int], Array | None]:
+        return self._column.read
+
+    def read(self, index: int, mapped: bool = True) -> Array | None:
+        return self._column.read(index, mapped)
+
+    def read_fields(self, numbers: Sequence[int], index: int) -> list[Array | None]:
+        return [self._columns.column(number).read(index) for number in numbers]
+
+    def fill(
+        self, entries: Entries, out: Block, mapped: bool = False, padded: bool = False
+    ) -> None:
+        readers = self._column.by_compression(entries)
+        if len(readers) == 1:
+            readers[0][0].fill(entries, out, mapped, padded)
+            return
+        targets = out if isinstance(out, list) else self.geometry.places_in(out, entries, padded)
+        for values, at in readers:
+            chosen = np.arange(len(entries))[at].tolist()
+            values.fill(entries[at], [targets[position] for position in chosen], mapped)
+
+    def values(self, entries: Entries, mapped: bool = False) -> list[Array]:
+        dtype = self._column.manifest.dtype
+        values = [np.empty(shape, dtype) for shape in self.geometry.shapes(entries)]
+        self.fill(entries, values, mapped)
+        return values
+
+    def fill_parts(self, entries: Entries, skips: Array | int, length: int, out: Array) -> None:
+        if not out.size or self._copy_unchecked(entries, skips, length, out):
+            return
+        targets = np.frombuffer(out, np.uint8).reshape(len(entries), length)
+        starts = np.broadcast_to(skips, len(entries))
+        for span in spans(entries["nbytes"]):
+            values = self.values(entries[span])
+            for target, value, start in zip(targets[span], values, starts[span], strict=True):
+                target[:] = np.frombuffer(value, np.uint8, length, start)
+
+    def mapped_value(self, entry: Entries) -> Array:
+        indices = entry["index"].copy()
+        return self._segments.read(
+            int(self._segments.holding(indices)[0]),
+            lambda view, shift: view.mapped_value(view.entries(indices + shift)),
+        )
+
+    def damaged(self, entries: Entries) -> list[int]:
+        is_lost = entries["state"] == DAMAGED
+        failed, rest = entries["index"][is_lost].tolist(), entries[~is_lost]
+        for values, at in self._column.by_compression(rest):
+            failed += values.damaged(rest[at])
+        return sorted(failed)
+
+    def _copy_unchecked(
+        self, entries: Entries, skips: Array | int, length: int, out: Array
+    ) -> bool:
+        """No checksum covers these bytes, so they count only if no part changes meanwhile."""
+        segments, ((values, _), *others) = self._segments, self._column.by_compression(entries)
+        if others or values.codec is not None:
+            return False
+        touched = np.unique(segments.holding(entries["index"])).tolist()
+
+        def points() -> list[object]:
+            return [segments.read(segment, lambda view, _: view.point) for segment in touched]
+
+        stretches = entries.copy()
+        stretches["offset"] += skips
+        stretches["length"] = stretches["nbytes"] = length
+        with suppress(PartError):
+            before = points()
+            if segments.moved.isdisjoint(touched) and not values.copy(
+                stretches, out, mapped=False, stride=0, checked=False
+            ):
+                return all(one is other for one, other in zip(before, points(), strict=True))
+        return False

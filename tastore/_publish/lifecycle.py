@@ -16,6 +16,7 @@ from tastore._format.manifest import (
     ARRAY_LOG,
     MANIFEST,
     RECORDS_LOG,
+    IsLinkError,
     StoreManifest,
     encode_manifest,
 )
@@ -30,6 +31,7 @@ from tastore._model.errors import (
 )
 from tastore._platform import system
 from tastore._platform.lock import check_not_inside, is_lock_on, open_lock
+from tastore._publish import link_files
 
 GRADIENT_FOLDER = "grad"
 
@@ -76,6 +78,8 @@ def check_vacant(location: str, replace: bool) -> None:
             f"There is already an array at {location}. Choose another path, or pass "
             'if_exists="replace" to start over or, to create, if_exists="open" to resume.'
         )
+    if replace:
+        link_files.check_holds_no_more(LocalFolder(location))
 
 
 @contextmanager
@@ -102,6 +106,9 @@ def delete_array(location: str, durable: bool = True) -> None:
     doomed = _hidden_sibling(location)
     try:
         _require_array(location)
+        if link_files.link_uuid(LocalFolder(location)) is not None:
+            link_files.delete_local_link(LocalFolder(location))
+            return
         while not _retire(location, lambda: system.rename(location, doomed)):
             _require_array(location)
         # First, or a power cut could bring the array back with half of its files.
@@ -171,6 +178,8 @@ def _require_array(location: str) -> None:
             find_manifest(folder)
         except CorruptionError as error:
             raise NotAnArrayError(f"{location} is not recognisably a tastore array.") from error
+        except IsLinkError:
+            pass
 
 
 def is_array(location: str) -> bool:

@@ -130,6 +130,16 @@ class TensorArray:
         return location if is_url(location) else Path(location)
 
     @property
+    def version(self) -> int | None:
+        """The version of a link that this handle reads, from 1; None if this is no link."""
+        return self._handle.version
+
+    @property
+    def parts(self) -> list[Path | str] | None:
+        """The paths of a link's parts, in the order of their arrival; None if this is no link."""
+        return self._handle.parts()
+
+    @property
     def layout(self) -> str:
         """``"stacked"`` or ``"ragged"``."""
         return self._handle.manifest.layout
@@ -498,6 +508,7 @@ class TensorArray:
         """Return the values as a read-only Zarr array. A writable handle flushes first."""
         from tastore._exchange.zarr import to_zarr
 
+        self._handle.check_is_zarr()
         return to_zarr(self)
 
     def to_arrow(self, *, plain: bool = False) -> "pa.RecordBatchReader":

@@ -83,6 +83,16 @@ class Records:
         return location if is_url(location) else Path(location)
 
     @property
+    def version(self) -> int | None:
+        """The version of a link that this handle reads, from 1; None if this is no link."""
+        return self._handle.version
+
+    @property
+    def parts(self) -> list[Path | str] | None:
+        """The paths of a link's parts, in the order of their arrival; None if this is no link."""
+        return self._handle.parts()
+
+    @property
     def attrs(self) -> MutableMapping[str, Any]:
         """The user's JSON-like metadata. Setting a key saves it at once."""
         return Attrs(self._handle)
@@ -345,6 +355,7 @@ class Records:
 
     def to_zarr(self) -> "zarr.Group":
         """Return the fields as a read-only Zarr group. A writable handle flushes first."""
+        self._handle.check_is_zarr()
         from tastore._exchange.zarr import to_zarr_group
 
         return to_zarr_group(self)

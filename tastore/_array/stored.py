@@ -58,8 +58,16 @@ def create(
     return TensorArray._of(opening.create_stored(location, manifest, if_exists))
 
 
-def open(path: PathLike, mode: str = "r", *, storage_options: StorageOptions = None) -> TensorArray:
+def open(
+    path: PathLike,
+    mode: str = "r",
+    *,
+    version: int | None = None,
+    storage_options: StorageOptions = None,
+) -> TensorArray:
     """Open a stored array: "r" changes no file, and "r+" also writes. It never creates one.
+
+    A link opens at that `version`, by default its newest.
 
     Raises
     ------
@@ -68,7 +76,7 @@ def open(path: PathLike, mode: str = "r", *, storage_options: StorageOptions = N
     InvalidArgumentError
         If records are there.
     """
-    handle = opening.open_stored(path, mode, storage_options)
+    handle = opening.open_stored(path, mode, storage_options, version=version)
     if opening.is_records(handle):
         raise InvalidArgumentError(
             f"{handle.where} holds records, not an array. Use tastore.records.open or, for one "

@@ -45,8 +45,16 @@ def create(
     return Records._of(opening.create_stored(location, manifest, if_exists))
 
 
-def open(path: PathLike, mode: str = "r", *, storage_options: StorageOptions = None) -> Records:
+def open(
+    path: PathLike,
+    mode: str = "r",
+    *,
+    version: int | None = None,
+    storage_options: StorageOptions = None,
+) -> Records:
     """Open records: "r" changes no file, and "r+" also writes.
+
+    A link opens at that `version`, by default its newest.
 
     Raises
     ------
@@ -55,7 +63,7 @@ def open(path: PathLike, mode: str = "r", *, storage_options: StorageOptions = N
     InvalidArgumentError
         If an array is there.
     """
-    handle = opening.open_stored(path, mode, storage_options)
+    handle = opening.open_stored(path, mode, storage_options, version=version)
     if not opening.is_records(handle):
         raise InvalidArgumentError(f"{handle.where} is an array, not records. Use tastore.open.")
     return Records._of(handle)

@@ -134,7 +134,7 @@ def copy_elements(
     skipped: list[int] = []
     targets = list(map(target.on_field, range(len(sources)))) if is_records(target) else [target]
     per_shard, done = view.of(sources[0].number).geometry.per_shard, 0
-    for shard in sources[0].read(View.occupied_shards):
+    for shard in sources[0].read(lambda now: now.occupied_shards()):
         members = range(shard * per_shard, min(view.size, (shard + 1) * per_shard))
         for block in streaming.bounded_blocks(sources, members):
             parts, damaged = sources[0].store.read(

@@ -71,17 +71,19 @@ def _shape_column(view: View, entries: Entries) -> pa.ListArray:
 def damaged_elements(handles: list[Handle], progress: bool) -> list[int]:
     """Return the indices at which any of these columns of one store is damaged."""
     size = handles[0].current().size
+    numbers, link = [handle.number for handle in handles], handles[0].link
+    if link is not None:
+        link.check_parts(numbers)
     damaged: set[int] = set()
     with progress_bar(progress, "Verifying", size * len(handles)) as advance:
         for handle in handles:
             done, per_shard = 0, handle.current().geometry.per_shard
-            for shard in handle.read(View.shards):  # One by one, so that a flush overtakes little.
+            for shard in handle.read(lambda v: v.shards()):  # Each apart: a flush overtakes little.
                 damaged.update(handle.read(lambda v, s=shard: v.damaged(v.shard_entries(s, True))))  # type: ignore[misc]
                 advance((reached := min(size, (shard + 1) * per_shard)) - done)
                 done = reached
             advance(size - done)
-    if not damaged:
-        numbers = [handle.number for handle in handles]
+    if not damaged and link is None:
         handles[0].store.read(lambda view: check_outside_view(view, numbers))
     return sorted(damaged)
 

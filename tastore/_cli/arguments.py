@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from tastore._array.assembly import COMPRESSIONS
-from tastore._cli import commands
+from tastore._cli import commands, link
 from tastore._cli.terminal import complain
 from tastore._model.version import __version__
 
@@ -84,4 +84,5 @@ def new_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--force", action="store_true", help="replace a target of the same kind"
         )
+    link.add_arguments(add("link", link.run, link.SUMMARY))
     return parser

@@ -33,6 +33,8 @@ def gather_facts(ta: TensorArray, max_shards: int | None = None) -> Facts:
         "grad_sources": ta.grad_sources(),
         "flushed": blocks.is_flushed(ta),
     }
+    if ta.parts is not None:
+        facts |= {"version": ta.version, "parts": list(map(str, ta.parts))}
     if shards is not None:
         facts |= _census(ta, shards, size)
     return facts | {"attrs": attrs_of(ta)}
@@ -82,6 +84,8 @@ def labelled(facts: Facts) -> list[tuple[str, str]]:
         ("flags", ", ".join(flag for flag in flags if facts[flag]) or "none"),
         ("compression", facts["compression"] or "none"),
     ]
+    if "parts" in facts:
+        lines += [("link version", str(facts["version"])), ("parts", f"{len(facts['parts']):,}")]
     if "states" in facts:
         states = [f"{count:,} {state}" for state, count in facts["states"].items() if count]
         lines += [

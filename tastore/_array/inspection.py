@@ -92,7 +92,7 @@ def wait(handle: Handle, index: int, timeout: float | None, limit: int | None = 
     """With a `limit`, the store never has an element from that index on."""
 
     def is_written(view: View) -> bool:
-        most = limit if handle.manifest.dynamic_size else view.size
+        most = limit if handle.manifest.dynamic_size and handle.version is None else view.size
         if index < 0 or (most is not None and index >= most):
             raise take.out_of_range(handle.where, index, view.size)
         if (state := view.state(index)) == DAMAGED:

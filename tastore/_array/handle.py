@@ -32,7 +32,7 @@ def _no_quick_read(index: int) -> None:
 
 
 class Handle:
-    """One user's hold on an open store: on an array, on records, or on the `field` of that number."""
+    """One user's hold on an open store: on an array, records, or the `field` of that number."""
 
     def __init__(
         self,
@@ -152,7 +152,7 @@ class Handle:
         return header.element_shape
 
     def is_dynamic(self, header: Header) -> bool:
-        return self.manifest.dynamic_size and not header.sources
+        return self.manifest.dynamic_size and not header.sources and self.version is None
 
     def concat_count(self, view: View) -> int:
         """The gradient of a split covers its pieces alone, not what was appended later."""

@@ -66,7 +66,7 @@ def _open_part(
         handle = part._handle
         if isinstance(part, Records) and tuple(part.fields) != handle.store.manifest.column_folders:
             raise InvalidArgumentError(
-                f"Cannot link a selection of {handle.where}. Link it whole, and select from the link."
+                f"Cannot link a selection of {handle.where}. Link it whole, and select afterwards."
             )
     store = handle.store
     return store, None if handle.field is None else store.manifest.column_folders[handle.field]

@@ -88,7 +88,7 @@ class Geometry:
         return np.asarray(np.where(in_use, entries["shape"], 1).prod(axis=1, dtype=np.int64))
 
     def places_in(self, out: Array, entries: Entries, padded: bool) -> list[Array]:
-        """Cut `out` into a flat view for each element: end to end, or each at the start of an item."""
+        """Cut out a flat view for each element: end to end, or at the start of each item."""
         counts, items = self.item_counts(entries), out.reshape(-1)
         starts = np.arange(len(entries)) * out[:1].size if padded else counts.cumsum() - counts
         return [items[at : at + n] for at, n in zip(starts.tolist(), counts.tolist(), strict=True)]

@@ -1,1 +1,1 @@
-"""Arrays, or records, joined end to end without a copy: a read-only store with numbered versions."""
+"""Arrays, or records, joined end to end without a copy: a read-only store with versions."""

@@ -46,7 +46,7 @@ def link_parts(folder: Folder, parts: Sequence[OpenPart], if_exists: str) -> Lin
 def _start(
     folder: Folder, parts: Sequence[OpenPart], if_exists: str, replaced: str | None
 ) -> LinkStore | None:
-    """Make version 1 under a new UUID, and then name that. Return None if another host was first."""
+    """Make version 1 under a new UUID, and name that. Return None if another host was first."""
     uuid = new_uuid()
     version = _joined(folder, None, parts).version(version_id(uuid, 1))
     link = LinkStore(folder, version)
@@ -80,7 +80,7 @@ def _append(folder: Folder, parts: Sequence[OpenPart], uuid: str) -> LinkStore |
         if _publish(folder, version):
             if link_uuid(folder) == uuid:
                 return LinkStore(folder, version)
-            remove_versions(folder, uuid)
+            remove_versions(folder, version.manifest.uuid)
             return None
 
 

@@ -62,7 +62,8 @@ class Segments:
         self._checked_at: dict[int, kernel.Point] = {}
         self.shards: dict[int, Shard] = {}
         self.compressions: set[str | None] = set()
-        self.moved: set[int] = set()  # Those whose values are the same, but lie elsewhere by now.
+        # Those that are never read unchecked: their values may not be where the entries say.
+        self.doubted: set[int] = set()
 
     def part_of(self, segment: int) -> int:
         return int(self._rows["part"][segment])
@@ -72,7 +73,7 @@ class Segments:
         if (table := self._table) is not None:
             owners = table.owners.take(indices)
             if np.count_nonzero(owners) == len(owners):
-                return np.subtract(owners, 1, out=owners)  # type: ignore[no-any-return]
+                return np.subtract(owners, 1, out=owners)
         return self._starts.searchsorted(indices, "right") - 1
 
     def kept_entry(self, index: int) -> tuple[int, Entries] | None:
@@ -136,7 +137,7 @@ class Segments:
         found = Shard(view.column.folder, name, compression, offsets_digest)
         known = self.shards.setdefault(segment, found)
         if known.offsets_digest != offsets_digest or offsets.min() < 0:
-            self.moved.add(segment)
+            self.doubted.add(segment)
         self.compressions.add(compression)
         self._checked_at[segment] = view.point
         entries["index"] += self._starts[segment] - first

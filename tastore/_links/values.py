@@ -107,6 +107,7 @@ class LinkValues(ValueReader):
             return failed
         places, lost = np.array(failed), []
         for segment, group in groups(self._segments.holding(entries["index"][places])):
+            self._segments.doubted.add(segment)
             at = places[group]
             targets = self._targets(entries, out, stride, at)
             fetch = functools.partial(_fetch_from_part, entries["index"][at], targets)
@@ -126,7 +127,7 @@ class LinkValues(ValueReader):
                 self._download(self._bucket, located, out, stride)
             except (EOFError, FileNotFoundError):
                 self._kernel.copy(located, out, stride, False, False)  # For the zero elements.
-                return np.flatnonzero(entries["length"]).tolist()  # type: ignore[no-any-return]
+                return np.flatnonzero(entries["length"]).tolist()
         return self._kernel.copy(located, out, stride, mapped, checked)
 
     def value_damage(self, entry: Entries) -> CorruptionError:

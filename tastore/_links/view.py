@@ -204,7 +204,7 @@ class LinkView(ReadableView):
         stretches["length"] = stretches["nbytes"] = length
         with suppress(PartError):
             before = points()
-            if segments.moved.isdisjoint(touched) and not values.copy(
+            if segments.doubted.isdisjoint(touched) and not values.copy(
                 stretches, out, mapped=False, stride=0, checked=False
             ):
                 return all(one is other for one, other in zip(before, points(), strict=True))

@@ -56,9 +56,9 @@ def publish_file(folder: Folder, name: str, data: bytes, replace: bool = False) 
     return True
 
 
-def remove_versions(folder: Folder, uuid: str = "") -> None:
-    """Remove the versions of one link or, by default, also those that killed writers have left."""
-    names = [f"{VERSIONS_FOLDER}/{name}" for name in version_files(folder, uuid)]
+def remove_versions(folder: Folder, prefix: str = "") -> None:
+    """Remove those of one UUID or `version_id`; by default all, with what killed writers left."""
+    names = [f"{VERSIONS_FOLDER}/{name}" for name in version_files(folder, prefix)]
     _remove(folder, names)
 
 

@@ -23,10 +23,10 @@ def test_each_gain_makes_a_version_and_handles_stay_on_theirs(tmp_path):
     old = [first, pickle.loads(pickled), tastore.open(first.path, version=1)]
     assert [(link.version, len(link)) for link in old] == [(1, 7)] * 3
     assert tastore.open(first.path).version == 2
-    with pytest.raises(FileNotFoundError, match="no version 3. Its newest is 2"):
+    with pytest.raises(FileNotFoundError, match=r"no version 3. Its newest is 2"):
         tastore.open(first.path, version=3)
     for path, version in ((first.path, 0), (first.path, "1"), (a, 1)):
-        with pytest.raises(tastore.InvalidArgumentError, match="[Vv]ersion"):
+        with pytest.raises(tastore.InvalidArgumentError, match=r"[Vv]ersion"):
             tastore.open(path, version=version)
 
 
@@ -138,8 +138,9 @@ def test_a_link_and_an_array_replace_each_other(tmp_path):
     assert sorted(tmp_path.iterdir()) == parts
 
 
-def test_the_committed_link_reads_wherever_its_tree_is_put(tmp_path):
+def test_the_committed_link_reads_wherever_its_tree_is_put(tmp_path, monkeypatch):
     """Never regenerate the fixture."""
+    monkeypatch.setattr("tastore._platform.system.boot_id", lambda: "another host's boot")
     fixture = ROOT / "tests" / "fixtures" / "version-2-link"
     tree = shutil.copytree(fixture, tmp_path / "tree")
     array, ds = tastore.open(tree / "array"), records.open(tree / "records")

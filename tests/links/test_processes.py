@@ -39,7 +39,8 @@ WORKERS = """
     def work(parts):
         for part in parts:
             for step in itertools.count():
-                status = os.waitstatus_to_exitcode(os.waitpid(start(link_and_die, part, step), 0)[1])
+                child = start(link_and_die, part, step)
+                status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
                 assert status in (0, -signal.SIGKILL)
                 if not status:
                     break

@@ -97,11 +97,13 @@ def test_linked_records_have_keys_fields_and_selections(tmp_path):
     assert len(records.open(ds.path, version=1)) == 3
     labels = tastore.open(ds.path / "label")
     assert (labels[:].tolist(), labels.parts) == ([0, 1, 2, 3, 4], [p / "label" for p in parts])
+    with pytest.raises(tastore.OutOfRangeError):
+        ds.wait(5, timeout=1)
     copy = tastore.copy(ds, tmp_path / "copy")
     assert (copy.version, copy.find(["doc-4"]).tolist()) == (None, [4])
     with pytest.raises(tastore.InvalidArgumentError, match="Each of its parts is Zarr"):
         ds.to_zarr()
-    with pytest.raises(tastore.InvalidArgumentError, match="records.open"):
+    with pytest.raises(tastore.InvalidArgumentError, match=r"records.open"):
         tastore.open(ds.path)
 
 
@@ -114,7 +116,7 @@ def test_a_link_refuses_changes_and_zarr(tmp_path):
         lambda: tastore.open(link.path, "r+"),
         lambda: tastore.create(link.path, "float32", if_exists="open"),
     ):
-        with pytest.raises(PermissionError, match="link.* is read-only"):
+        with pytest.raises(PermissionError, match=r"link.* is read-only"):
             change()
     with pytest.raises(tastore.InvalidArgumentError, match="gradient"):
         link.grad("loss")

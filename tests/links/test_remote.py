@@ -38,6 +38,17 @@ def test_a_remote_link_reads_like_one_array(s3, tmp_path, form):
         assert handle[1][0, 0] == 1
 
 
+def test_a_value_that_came_by_way_of_its_part_is_not_sliced_unchecked(s3, tmp_path):
+    parts = [upload(f"{s3.url}/{tag}", tmp_path, [tag]) for tag in range(2)]
+    link = tastore.link(parts, s3.url)
+    link.index()
+    s3.fail(404, lambda method, path: "/c.0" in path)
+    assert link[1, 0][0] == 1
+    upload(parts[1], tmp_path, [9], if_exists="replace")
+    with pytest.raises(tastore.CorruptionError, match=f"The part {parts[1]} "):
+        link[1, 0]
+
+
 def test_hosts_append_at_once_and_delete_spares_the_parts(s3, tmp_path):
     parts = [upload(f"{s3.url}/{tag}", tmp_path, [tag]) for tag in range(4)]
     folder = remote_folder(s3.url, None)

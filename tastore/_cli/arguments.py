@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from tastore._array.assembly import COMPRESSIONS
 from tastore._array.blocks import KERNEL_DESCRIPTION
-from tastore._cli import commands
+from tastore._cli import commands, link
 from tastore._cli.terminal import complain
 from tastore._model.version import __version__
 
@@ -99,4 +99,5 @@ def new_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--force", action="store_true", help="replace a target of the same kind"
         )
+    link.add_arguments(add("link", link.run, link.SUMMARY))
     return parser

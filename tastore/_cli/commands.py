@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tastore._array.stored import copy
 from tastore._array import blocks
 from tastore._array.blocks import Records, Stored
+from tastore._array.stored import copy as copy_store
 from tastore._cli.terminal import describe, say, shows_progress
 from tastore._exchange.facts import gather_facts, labelled
 from tastore._model.dtypes import Array, dtype_name, is_small_float
@@ -116,7 +116,7 @@ def export(arguments: Namespace) -> int:
 
 def copy(arguments: Namespace) -> int:
     options = _options(arguments) | {"skip_damaged": arguments.skip_damaged}
-    with copy(arguments.source, arguments.path, **options) as stored:
+    with copy_store(arguments.source, arguments.path, **options) as stored:
         say(f"Copied to {stored.path}, which has {_counted(stored)}.")
     return SUCCEEDED
 

@@ -29,6 +29,8 @@ def gather_facts(stored: Stored, max_shards: int | None = None) -> Facts:
     for name, ta in arrays.items() if None not in shards.values() else ():
         columns[name] |= _census(ta, shards[name] or [], size)
     facts = {"path": str(stored.path), "size": size, "flushed": blocks.is_flushed(stored)}
+    if stored.parts is not None:
+        facts |= {"version": stored.version, "parts": list(map(str, stored.parts))}
     if isinstance(stored, Records):
         facts |= _records_facts(stored, columns)
     else:
@@ -88,6 +90,8 @@ def labelled(facts: Facts) -> list[tuple[str, str]]:
     """Put the facts into words. The text is the user's in part, and not yet escaped."""
     is_records = "fields" in facts
     lines = [("path", facts["path"]), *(_records_lines if is_records else _array_lines)(facts)]
+    if "parts" in facts:
+        lines += [("link version", str(facts["version"])), ("parts", f"{len(facts['parts']):,}")]
     if "states" in facts:
         states = [f"{count:,} {state}" for state, count in facts["states"].items() if count]
         lines.append(("records" if is_records else "elements", ", ".join(states) or "none"))

@@ -2,6 +2,7 @@
 
 Users keep other things there too, such as a README or another array. A *column* is a place where
 a store keeps shards: "" for a plain array's own folder, or the subfolder of a field of records.
+The subfolder of a link's versions counts as its one column.
 """
 
 import json
@@ -13,7 +14,8 @@ from typing import NamedTuple
 
 from tastore._folders.folder import ABSENT, Folder
 from tastore._folders.local import LocalFolder
-from tastore._format.manifest import MANIFEST, RECORDS_LOG, decode_manifest
+from tastore._format.link import VERSION_FILE, VERSIONS_FOLDER
+from tastore._format.manifest import MANIFEST, RECORDS_LOG, IsLinkError, decode_manifest
 from tastore._format.zarr import ZARR_JSON
 from tastore._model.errors import CorruptionError
 
@@ -37,11 +39,16 @@ class Contents(NamedTuple):
 
 def is_own(name: str, columns: Collection[str]) -> bool:
     """Tell whether an array with these columns has a file of this name."""
+    field, _, rest = name.partition("/")
+    if VERSIONS_FOLDER in columns:
+        if name == MANIFEST or (field == VERSIONS_FOLDER and VERSION_FILE.fullmatch(rest)):
+            return True
+        others = [column for column in columns if column != VERSIONS_FOLDER]
+        return bool(others) and is_own(name, others)
     if name in (MANIFEST, ZARR_JSON) or (name == RECORDS_LOG and any(columns)):
         return True
     if "" in columns and _OF_PLAIN_ARRAY.fullmatch(name):
         return True
-    field, _, rest = name.partition("/")
     return field in columns and _OF_FIELD.fullmatch(rest) is not None
 
 
@@ -62,6 +69,8 @@ def contents(location: str, manifest_name: str = MANIFEST) -> Contents:
     folder, found = LocalFolder(location), Contents([], [], [])
     try:
         columns = decode_manifest(folder.read(manifest_name), location).column_folders
+    except IsLinkError:
+        columns = (VERSIONS_FOLDER,)
     except (CorruptionError, *ABSENT):
         columns = tuple(field_names(folder)) or PLAIN
         if os.path.exists(folder.path(RECORDS_LOG)) and columns == PLAIN:

@@ -13,7 +13,7 @@ from tastore._folders import handover
 from tastore._folders.local import LocalFolder
 from tastore._folders.own_files import contents
 from tastore._folders.recognition import find_manifest, has_log, occupant
-from tastore._format.manifest import MANIFEST, StoreManifest, encode_manifest
+from tastore._format.manifest import MANIFEST, IsLinkError, StoreManifest, encode_manifest
 from tastore._format.notes import Base, encode_log
 from tastore._format.zarr import encode_document, zarr_documents
 from tastore._model.errors import (
@@ -24,6 +24,7 @@ from tastore._model.errors import (
     storage_error,
 )
 from tastore._platform import system
+from tastore._publish import link_files
 from tastore._publish.locking import run_without_writers, warn_handles
 from tastore._publish.surroundings import (
     hidden_sibling,
@@ -78,6 +79,8 @@ def check_vacant(location: str, replace: bool) -> None:
             f"There is already an array at {location}. Choose another path, or pass "
             'if_exists="replace" to start over or, to create, if_exists="open" to resume.'
         )
+    if replace:
+        link_files.check_holds_no_more(LocalFolder(location))
 
 
 @contextmanager
@@ -152,6 +155,9 @@ def delete_array(location: str, durable: bool = True) -> None:
 
     try:
         _require_array(location)
+        if link_files.link_uuid(folder) is not None:
+            link_files.delete_local_link(folder)
+            return
         while not run_without_writers(location, remove):
             _require_array(location)
         if os.path.lexists(doomed):
@@ -214,6 +220,8 @@ def _require_array(location: str) -> None:
             find_manifest(folder)
         except CorruptionError as error:
             raise NotAnArrayError(f"{location} is not recognisably a tastore array.") from error
+        except IsLinkError:
+            pass
 
 
 def is_array(location: str) -> bool:

@@ -7,7 +7,8 @@ from tastore._folders.objects.claim import CLAIM, Claim
 from tastore._folders.objects.folder import RemoteFolder
 from tastore._folders.own_files import PLAIN, field_names, is_own
 from tastore._folders.recognition import find_manifest, has_log
-from tastore._format.manifest import ARRAY_LOG, MANIFEST, RECORDS_LOG
+from tastore._format.link import VERSIONS_FOLDER
+from tastore._format.manifest import ARRAY_LOG, MANIFEST, RECORDS_LOG, IsLinkError
 from tastore._format.zarr import ZARR_JSON
 from tastore._model.errors import ArrayNotFoundError, CorruptionError, NotAnArrayError
 
@@ -37,6 +38,8 @@ def is_array(folder: RemoteFolder) -> bool:
         return False
     except CorruptionError:
         return has_log(folder)
+    except IsLinkError:
+        pass
     return True
 
 
@@ -49,6 +52,8 @@ def columns_in_use(folder: RemoteFolder, has_array: bool, claim: Claim | None) -
             columns.update(find_manifest(folder).column_folders)
         except CorruptionError:
             columns.update(field_names(folder) or PLAIN)
+        except IsLinkError:
+            columns.add(VERSIONS_FOLDER)
     return tuple(sorted(columns))
 
 

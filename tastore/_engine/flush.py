@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -16,13 +17,13 @@ from tastore._engine.sync import sync_all, sync_in_groups
 from tastore._engine.view import View
 from tastore._folders.local import LocalFolder
 from tastore._folders.recognition import read_manifest
-from tastore._format.geometry import INDEX_FOLDER, index_name
+from tastore._format.geometry import INDEX_FOLDER, PAGE, index_name
 from tastore._format.log import SEALED, SYNCING
 from tastore._format.notes import Base, ListedShards, encode_log
 from tastore._format.zarr import encode_document, holds_bytes, shard_index, zarr_documents
 from tastore._model.dtypes import Array
 from tastore._model.entries import DAMAGED, WRITTEN, Entries
-from tastore._model.indices import runs, spans
+from tastore._model.indices import spans
 from tastore._platform import system
 from tastore._platform.system import Descriptor
 
@@ -97,9 +98,17 @@ def _apply_to_shard(view: View, shard: int, entries: Entries, is_logged: Array) 
         # Unchecked: a damaged value stays damaged, and does not keep the others from a flush.
         view.column.fetch(moved, values, mapped=False, checked=False)
         slots = moved["index"] % geometry.per_shard
-        for first, stop in runs(slots, slots + 1):
+        # Small values that lie near each other go in one call, with the bytes between as they are.
+        is_near = (np.diff(slots) - 1) * geometry.nbytes < PAGE
+        for first, stop in pairwise([0, *(np.flatnonzero(~is_near) + 1).tolist(), len(slots)]):
+            places, data = slots[first:stop] - slots[first], values[first:stop]
             offset = geometry.data_start + int(slots[first]) * geometry.nbytes
-            system.write_at(file, values[first:stop], offset, (stop - first) * geometry.nbytes)
+            if places[-1] >= len(places):
+                data = np.zeros((places[-1] + 1, geometry.nbytes), np.uint8)
+                system.extend(file, offset + data.nbytes)
+                system.read_at(file, data, offset)
+                data[places] = values[first:stop]
+            system.write_at(file, data, offset, data.nbytes)
     chunks = shard_index(geometry, entries)
     if geometry.slotted:
         # Zarr readers fail on a file that ends in mid-chunk.

@@ -13,7 +13,7 @@ from tastore._array import indexing, streaming
 from tastore._array.handle import Handle
 from tastore._array.results import allocate
 from tastore._engine.view import View
-from tastore._model.dtypes import Array, DType
+from tastore._model.dtypes import Array, DType, zero_of
 from tastore._model.entries import Entries
 from tastore._model.errors import ShapeError
 from tastore._model.extras import progress_bar
@@ -22,7 +22,8 @@ from tastore._model.shapes import Shape
 from tastore._rules import take
 from tastore._rules.arguments import as_count
 
-_ROW_OVERHEAD = 24  # A row's element, its offset and its turn.
+_ROW_OVERHEAD = 48  # A row's element, its offset and its turn, and as much to work them out.
+_LEAST_LOOKED_UP = 256
 
 
 class RowBatch(NamedTuple):
@@ -38,7 +39,7 @@ class _Buffer:
         self._handles, self._buffer_bytes = handles, buffer_bytes
         self._shapes: list[Shape] = []  # Of the first element, in each column.
         self._arrays: list[Array] = []  # Elements, offsets, and then each column's rows.
-        self.count = self._room = 0
+        self.count = self._room = self._text_bytes = 0
 
     def add(self, view: View, indices: Array, least: int, remaining: int) -> int:
         """Add elements while they fit or fewer than `least` rows are there; return how many.
@@ -51,20 +52,20 @@ class _Buffer:
         ]
         lengths = self._common_lengths(columns, entries, indices)
         ends = self.count + lengths.cumsum()
-        row_bytes = _ROW_OVERHEAD + sum(
-            max(
-                math.prod(shape[1:]) * c.geometry.itemsize,
-                e["nbytes"].sum() / max(1, lengths.sum()),
-            )
-            for shape, c, e in zip(self._shapes, columns, entries, strict=True)
-        )
-        limit = int(self._buffer_bytes // row_bytes)
-        taken = int(ends.searchsorted(limit, "right"))
+        row_bytes, text = _ROW_OVERHEAD, np.zeros(len(indices), np.int64)
+        for shape, handle, chosen in zip(self._shapes, self._handles, entries, strict=True):
+            row_bytes += math.prod(shape[1:]) * handle.manifest.dtype.itemsize
+            if handle.manifest.dtype.hasobject:
+                text += chosen["nbytes"]
+        text = self._text_bytes + text.cumsum()
+        taken = int((ends * row_bytes + text).searchsorted(self._buffer_bytes, "right"))
         if self.count < least:
             taken = max(taken, min(len(ends), int(ends.searchsorted(least)) + 1))
         if not taken:
             return 0
         start, stop, lengths = self.count, int(ends[taken - 1]), lengths[:taken]
+        self._text_bytes = int(text[taken - 1])
+        limit = self._buffer_bytes // (row_bytes + self._text_bytes // max(1, stop))
         self._make_room(stop, int(ends[-1]) if len(indices) == remaining else limit, limit)
         for column, chosen, rows in zip(columns, entries, self._arrays[2:], strict=True):
             column.fill(chosen[:taken], rows[start:stop])
@@ -82,7 +83,9 @@ class _Buffer:
     def keep(self, positions: Array) -> None:
         for array in self._arrays:
             array[: len(positions)] = array.take(positions, axis=0)
-        self.count = len(positions)
+            if array.dtype.hasobject:
+                array[len(positions) : self.count] = zero_of(array.dtype)
+        self.count, self._text_bytes = len(positions), 0
 
     def _entries(self, view: View, handle: Handle, indices: Array) -> Entries:
         (entries,) = indexing.select(view, handle, indices).blocks()
@@ -156,13 +159,14 @@ def _stream(
     def add(view: View) -> int:
         return buffer.add(view, block, step, len(order) - done)
 
-    done = 0
+    done, ahead = 0, _LEAST_LOOKED_UP
     with progress_bar(progress, "Reading", len(order)) as advance:
         while done < len(order):
-            block = as_index_array(order[done : done + BLOCK_ELEMENTS])
+            block = as_index_array(order[done : done + ahead])
             taken = handle.store.read(add)
             done += taken
             advance(taken)
+            ahead = min(BLOCK_ELEMENTS, max(_LEAST_LOOKED_UP, 2 * taken))
             is_last = done == len(order)
             if taken == len(block) and not is_last:
                 continue

@@ -1,6 +1,6 @@
 """Time records, keys, rings and row_batches beside their peers, and compare with the targets.
 
-Run it as ``python -m tests.benchmarks.records``. It needs lmdb, torchrl and tensordict.
+python tests/benchmarks/records.py  # It needs lmdb, torchrl and tensordict.
 """
 
 import argparse
@@ -12,11 +12,11 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+from elements import each, evict, microseconds
 
 import tastore
 from tastore import records
 from tastore.records import Field
-from tests.benchmarks.elements import each, evict, microseconds
 
 BATCH = 256
 STEP = {

@@ -30,7 +30,10 @@ class ByKey(MutableMapping[Any, Record]):
 
     def __getitem__(self, key: Any) -> Record:
         key = self._known(key)
-        return self._handle.store.read(lambda view: self._columns.one(view, self._index(view, key)))
+        record = self._handle.store.read(lambda view: self._columns.with_key(view, self._keys, key))
+        if record is None:
+            raise missing_key(self._columns.where, key)
+        return record
 
     def __contains__(self, key: Any) -> bool:
         try:
@@ -40,6 +43,9 @@ class ByKey(MutableMapping[Any, Record]):
         return self._handle.store.read(lambda view: self._keys.find_one(view, key)) is not None
 
     def __setitem__(self, key: Any, record: Record) -> None:
+        self._set(key, record, replacing=True)
+
+    def _set(self, key: Any, record: Any, replacing: bool) -> None:
         store, columns = self._handle.writable_store, self._columns
         key, name = self._keys.as_key(key), columns.manifest.key
         if isinstance(record, Mapping):
@@ -53,7 +59,10 @@ class ByKey(MutableMapping[Any, Record]):
 
         def put(view: View) -> None:
             index = self._keys.find_one(view, key)
-            given = arrays if index is not None else writing.as_record(columns, arrays)
+            if index is not None and not replacing:
+                return
+            is_enough = index is not None or len(arrays) == len(columns.fields)
+            given = arrays if is_enough else writing.as_record(columns, arrays)
             writing.put_one(view, columns, index, given, replacing=True, is_key_checked=True)
 
         store.change(put)
@@ -77,6 +86,12 @@ class ByKey(MutableMapping[Any, Record]):
             if not default:
                 raise
             return default[0]
+
+    def setdefault(self, key: Any, default: Any = None) -> Record:
+        """Of several processes that offer a record for one key, all get the first one's."""
+        if key not in self:
+            self._set(key, default, replacing=False)
+        return self[key]
 
     def clear(self) -> None:
         store, where = self._handle.writable_store, self._columns.where

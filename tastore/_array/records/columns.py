@@ -1,5 +1,6 @@
 """The fields that one `Records` shows, and reading them together from one commit."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,17 +8,19 @@ import numpy as np
 
 from tastore._array import indexing, streaming
 from tastore._array.handle import Handle
-from tastore._array.records.keys import Keys
+from tastore._array.records.keys import Key, Keys
 from tastore._engine.view import View
 from tastore._format.manifest import RecordsManifest
 from tastore._model.dtypes import Array, is_text
+from tastore._model.entries import WRITTEN
 from tastore._model.errors import UnknownFieldError
-from tastore._model.indices import Block, Indices
+from tastore._model.indices import BLOCK_ELEMENTS, Block, Indices
 from tastore._rules import take
 
 Record = dict[str, Any]
 
 _LISTED_NAMES = 20
+_SMALL_BATCH_BYTES = 2**20  # Up to here, a result needs no check against the machine's memory.
 
 
 class Columns:
@@ -32,6 +35,12 @@ class Columns:
         self.fields = {name: handle.on_field(numbers[name]) for name in names or numbers}
         self.keys = None if manifest.key is None else Keys(handle.on_field(numbers[manifest.key]))
         self._numbers = [field.number for field in self.fields.values()]
+        largest = max(
+            math.prod(dim or 1 for dim in field.manifest.element_shape or ())
+            * field.manifest.dtype.itemsize
+            for field in self.fields.values()
+        )
+        self._small_batch = min(BLOCK_ELEMENTS, _SMALL_BATCH_BYTES // largest)
         self._texts = [
             name
             for name, field in self.fields.items()
@@ -55,21 +64,34 @@ class Columns:
                 field.close()
 
     def one(self, view: View, index: int) -> Record:
-        record: Record = dict(zip(self.fields, view.read_fields(self._numbers, index), strict=True))
-        for value in record.values():
-            if value is None:
-                return self.separate(self.many(view, self._position(view, index)))[0]
-        for name in self._texts:
-            record[name] = record[name].item()
-        return record
+        record = self._read_quickly(view, index)
+        return record or self.separate(self.many(view, self._position(view, index)))[0]
+
+    def with_key(self, view: View, keys: Keys, key: Key) -> Record | None:
+        """Return the record that has `key`, if there is one."""
+        if self.manifest.key in self.fields:  # Reading the record confirms the hit.
+            for index in keys.candidates(view, key):
+                record = self._read_quickly(view, index)
+                if record is not None and record[self.manifest.key] == key:
+                    return record
+        found = keys.find_one(view, key)
+        return None if found is None else self.one(view, found)
 
     def many(
         self, view: View, indices: Indices, streams: bool = False, stacked: str | None = None
     ) -> Record:
         """Return what each field's ``ta[indices]`` gives; but the field `stacked` as one array."""
         batch: Record = {}
+        is_small = not isinstance(indices, range) and 0 < len(indices) <= self._small_batch
         for name, field in self.fields.items():
             column = view.of(field.number)
+            if is_small and field.manifest.layout == "stacked":
+                entries, states = column.look_up(indices)  # type: ignore[arg-type]
+                if states == 1 << WRITTEN:  # Otherwise the general way says what is wrong.
+                    shape = len(entries), *column.geometry.shape
+                    batch[name] = np.empty(shape, field.manifest.dtype)
+                    column.fill(entries, batch[name], not streams)
+                    continue
             if name == stacked:
                 batch[name] = streaming.read_stacked(column, field, indices)
             else:
@@ -103,8 +125,20 @@ class Columns:
         values = zip(*map(streaming.separate, batch.values()), strict=True)
         return [dict(zip(batch, record, strict=True)) for record in values]
 
+    def _read_quickly(self, view: View, index: int) -> Record | None:
+        """None means: ask `many`, which reads it or says why not."""
+        record: Record = dict(zip(self.fields, view.read_fields(self._numbers, index), strict=True))
+        for value in record.values():
+            if value is None:
+                return None
+        for name in self._texts:
+            record[name] = record[name].item()
+        return record
+
     def _with_plain_text(self, batch: Record) -> Record:
-        return batch | {name: batch[name].tolist() for name in self._texts}
+        for name in self._texts:
+            batch[name] = batch[name].tolist()
+        return batch
 
     def _position(self, view: View, index: int) -> Array:
         if not -view.size <= index < view.size:

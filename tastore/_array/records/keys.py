@@ -77,16 +77,25 @@ class Keys:
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
         self._type = {"T": str, "O": bytes}.get(handle.manifest.dtype.kind)
-        self._stored = _encoder(handle.manifest.dtype)
+        self._stored = _encoder(dtype := handle.manifest.dtype)
+        self._integers = (
+            range(0) if self._type else range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
+        )
 
     def as_key(self, given: Any) -> Key:
-        """Return a key as it reads back. Raises InvalidArgumentError if the field cannot hold it."""
+        """Return a key as it reads back. Raises InvalidArgumentError if it does not fit."""
         if type(given) is self._type and (self._type is bytes or given.isascii()):
+            return given
+        if type(given) is int and given in self._integers:
             return given
         value = convert(given, self.handle.manifest.dtype, self.handle.where)
         if value.ndim:
             raise ShapeError(f"A key of {self.handle.where} is one value, got shape {value.shape}.")
         return value.item()  # type: ignore[no-any-return]
+
+    def candidates(self, view: View, key: Key) -> list[int]:
+        """Return indices among which is that of the record with this key, if it is intact."""
+        return self._table(view).candidates(xxh3_64_intdigest(self._stored(key)))
 
     def find_one(self, view: View, key: Key) -> int | None:
         table, column = self._table(view), (self.handle.number,)
@@ -138,8 +147,9 @@ class Keys:
         holders = self.find(view, keys, ignored)
         for at in np.flatnonzero(holders >= 0)[:1]:
             raise AlreadyWrittenError(
-                f"Cannot write {where}: record {holders[at]} already has the key {keys[at]!r:.200}. "
-                "To overwrite it, assign to by_key[key]; missing_keys tells which keys are new."
+                f"Cannot write {where}: record {holders[at]} already has the key "
+                f"{keys[at]!r:.200}. To overwrite it, assign to by_key[key]; missing_keys tells "
+                "which keys are new."
             )
 
     def _table(self, view: View) -> _Table:

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
+import numpy as np
+
 from tastore._array import indexing, inspection, opening, row_batches, streaming
 from tastore._array.attrs import Attrs
 from tastore._array.handle import Handle
@@ -184,6 +186,9 @@ class Records:
         columns, store = self._columns, self._handle.store
         if isinstance(key, str):
             return self._array(key)
+        if type(key) is np.ndarray and key.ndim == 1 and key.dtype.kind == "i":  # A sampler's.
+            ids = key.astype(np.int64)
+            return store.read(lambda view: columns.many(view, self._resolve(view, ids)))
         if isinstance(key, tuple) or (
             isinstance(key, list) and any(isinstance(k, str) for k in key)
         ):

@@ -54,8 +54,8 @@ def as_batch(columns: Columns, batch: Any, lengths: Any, may_lack: bool = False)
         if columns.field(name) and name not in batch:
             raise InvalidArgumentError(f"Got lengths for the field {name!r}, but no values.")
     given = {
-        name: values_for(columns.fields[name], batch[name], (lengths or {}).get(name))
-        for name in batch
+        name: values_for(columns.fields[name], value, (lengths or {}).get(name))
+        for name, value in batch.items()
     }
     first, count = next((name, len(values)) for name, values in given.items())
     for name, values in given.items():
@@ -99,8 +99,9 @@ def put_one(
         index = result % capacity
     else:
         result = index = view.size if index is None else index
-        _check_index(view, columns, index)
-        if index < view.size or len(record) < len(columns.fields):
+        if not 0 <= index < view.size:
+            _check_index(view, columns, index)
+        if (index < view.size and not replacing) or len(record) < len(columns.fields):
             _check_states(view, columns, np.array([index]), record, replacing)
     if columns.keys and columns.manifest.key in record and not is_key_checked:
         key = record[columns.manifest.key].item()
@@ -138,7 +139,8 @@ def put_many(
             positions = last_of_each(as_index_array(indices))
             indices = as_index_array(indices)[positions]
             values = {name: kept(one, positions) for name, one in values.items()}
-        for block in index_blocks(indices):
+        is_free = len(values) == len(columns.fields) and (replacing or lowest >= view.size)
+        for block in () if is_free else index_blocks(indices):
             _check_states(view, columns, block, values, replacing)
     transaction = Transaction(view)
     if columns.keys and columns.manifest.key in values:
@@ -170,7 +172,7 @@ def _check_names(columns: Columns, given: Any, kind: str, may_lack: bool) -> Non
             f"A {kind} for {columns.where} must map field names to values, got "
             f"{type(given).__name__}."
         )
-    names = list(given)
+    names = list(given.keys())  # A TensorDict iterates over its rows.
     for name in names:
         columns.field(name)
     if not (may_lack and names):

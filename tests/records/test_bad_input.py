@@ -1,0 +1,120 @@
+"""Each refusal names the field, and changes nothing in any field."""
+
+import numpy as np
+import pytest
+
+import tastore
+from tastore import records
+from tastore.records import Field
+from tests.records.samples import FIELDS, assert_records, batch, record
+
+HELD, NEW = [record(0), record(1)], record(5)
+WRITES = [
+    lambda ds, one: ds.append(one),
+    lambda ds, one: ds.write(4, one),
+    lambda ds, one: ds.replace(2, one),
+    lambda ds, one: ds.extend([record(6), one]),
+    lambda ds, one: ds.extend(batch([one], one)),
+    lambda ds, one: ds.scatter([3], batch([one], one)),
+    lambda ds, one: ds.scatter([3], batch([one], one), replace=True),
+]
+
+
+@pytest.fixture
+def ds(path):
+    with records.create(path, FIELDS, key="name") as ds:
+        ds.extend(HELD)
+        yield ds
+    assert_records(records.open(path), HELD)
+    assert [len(records.open(path)[name]) for name in FIELDS] == [2] * len(FIELDS)
+    assert records.open(path).verify() == []
+
+
+@pytest.mark.parametrize(
+    ("field", "bad"),
+    [
+        ("log", {name: value for name, value in NEW.items() if name != "log"}),
+        ("extra", NEW | {"extra": 1}),
+        ("index", NEW | {"index": np.ones(3, np.float32)}),
+        ("label", NEW | {"label": 1.5}),
+        ("label", NEW | {"label": None}),
+        ("log", NEW | {"log": [[1], [2]]}),
+        ("log", NEW | {"log": [2**40]}),
+        ("blocks.4.resid", NEW | {"blocks.4.resid": [[1, 2], [3]]}),
+        ("name", NEW | {"name": 5}),
+        ("name", NEW | {"name": "\ud800"}),
+        ("name", NEW | {"name": "é1"}),
+    ],
+)
+def test_a_bad_record_is_refused_by_every_write(ds, field, bad):
+    for write in WRITES:
+        with pytest.raises(tastore.InvalidArgumentError, match=repr(field)):
+            write(ds, bad)
+    if field != "name":
+        with pytest.raises(tastore.InvalidArgumentError, match=repr(field)):
+            ds.by_key[NEW["name"]] = bad
+
+
+def test_a_bad_batch_is_refused(ds):
+    good = batch([record(4), record(7)])
+    for field, bad, lengths in [
+        ("log", good | {"log": good["log"][:1]}, None),
+        ("label", good | {"label": 3}, None),
+        ("name", good | {"name": "ab"}, None),
+        ("name", good | {"name": ["a", "a"]}, None),
+        ("log", good, {"log": [1, 2]}),
+        ("log", good, {"log": [1]}),
+        ("index", good, {"index": [1, 1]}),
+        ("other", good, {"other": [1, 1]}),
+    ]:
+        with pytest.raises(tastore.InvalidArgumentError, match=repr(field)):
+            ds.extend(bad, lengths=lengths)
+    for indices in ([2], [2, 2], [1, 2], [-1, 2], [2, 2**31]):
+        with pytest.raises(tastore.InvalidArgumentError):
+            ds.scatter(indices, good)
+    with pytest.raises(ZeroDivisionError):
+        ds.extend(record(10 // tag) for tag in (1, 0))
+    with pytest.raises(tastore.InvalidArgumentError, match="'name' says 'é5'"):
+        ds.by_key["other"] = NEW
+
+
+def test_what_is_no_record_or_no_position_is_refused(ds):
+    for bad in (None, 5, "name", [1, 2], {}):
+        for write in (ds.append, ds.extend, lambda one: ds.replace(0, one)):
+            with pytest.raises(tastore.InvalidArgumentError):
+                write(bad)
+    for key in (1.0, True, None, ["log"], (0, "log"), "other", 2, -3, 2**70, np.array([-3])):
+        with pytest.raises(tastore.InvalidArgumentError):
+            ds[key]
+    for misuse in (lambda: 0 in ds, lambda: ds.find("é0"), lambda: ds.__setitem__(0, NEW)):
+        with pytest.raises(TypeError):
+            misuse()
+
+
+@pytest.mark.parametrize(
+    "name", ["", "..", "a/b", "a\0", "__x", "zarr.json", "attrs.arrow", "commits.log", "x" * 256, 3]
+)
+def test_an_unusable_name_is_refused(path, name):
+    with pytest.raises(tastore.InvalidArgumentError, match="Cannot call a field") as caught:
+        records.create(path, {name: "int8"})
+    assert repr(name) in str(caught.value) and not path.exists()
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "message"),
+    [
+        ({}, {}, "1 to 1024 fields"),
+        (dict.fromkeys(map(str, range(1025)), "int8"), {}, "1 to 1024 fields"),
+        ({"x": "int7"}, {}, "'x'"),
+        ({"x": "int8"}, {"key": "y"}, "'y'"),
+        ({"x": "float32"}, {"key": "x"}, "'x'"),
+        ({"x": Field("int8", [1])}, {"key": "x"}, "'x'"),
+        ({"x": "int8"}, {"capacity": 0}, "capacity"),
+        ({"x": "int8"}, {"capacity": 2, "size": 1}, "ring"),
+        ({"x": "int8"}, {"capacity": 2, "key": "x"}, "ring"),
+    ],
+)
+def test_unusable_options_are_refused(path, fields, options, message):
+    with pytest.raises(tastore.InvalidArgumentError, match=message):
+        records.create(path, fields, **options)
+    assert not path.exists()

@@ -1,0 +1,164 @@
+"""Records, keys and rings behave like a list of dicts."""
+
+import pickle
+import tempfile
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+
+import tastore
+from tastore import records
+from tests.faults.arrays import miniature
+from tests.records.samples import FIELDS, assert_record, assert_records, batch, record
+
+NAMES = ["", "é", *"abcdefghijkl"]
+names, indices, handles = st.sampled_from(NAMES), st.integers(0, 12), st.integers(0, 1)
+some_fields = st.just(list(FIELDS)) | st.lists(st.sampled_from(list(FIELDS)), min_size=1)
+UNWRITTEN, CLEARED = tastore.UnwrittenError, tastore.ClearedError
+
+
+class Model(RuleBasedStateMachine):
+    """`slots` holds a dict for each written record, and for any other the error that it raises."""
+
+    def __init__(self, options):
+        super().__init__()
+        self.exits = ExitStack()
+        self.exits.enter_context(miniature())
+        self.path = self.exits.enter_context(tempfile.TemporaryDirectory()) + "/records"
+        self.key, self.capacity = options.get("key"), options.get("capacity")
+        self.create = lambda: records.create(self.path, FIELDS, if_exists="open", **options)
+        self.handles = [self.create(), self.create()]
+        self.slots, self.appended, self.tag = [UNWRITTEN] * options.get("size", 0), 0, 0
+
+    def teardown(self):
+        self.exits.close()
+
+    def new(self, name, fields=FIELDS):
+        self.tag += 1
+        return {field: v for field, v in record(self.tag, name).items() if field in fields}
+
+    def written(self):
+        return [index for index, slot in enumerate(self.slots) if isinstance(slot, dict)]
+
+    def keys(self):
+        return {self.slots[index]["name"]: index for index in self.written()}
+
+    def attempt(self, op, changes, replacing=False, is_refused=False):
+        """Run an op that stands for (index, record) `changes`, or see it refused."""
+        slots = self.slots + [UNWRITTEN] * 20
+        is_refused |= not replacing and len(dict(changes)) < len(changes)
+        for index, new in dict(changes).items():
+            old = slots[index] if isinstance(slots[index], dict) else {}
+            is_refused |= not replacing and slots[index] is not UNWRITTEN
+            slots[index] = {name: (old | new)[name] for name in FIELDS if name in old | new}
+            is_refused |= len(slots[index]) < len(FIELDS)
+        keys = [slot.get("name") for slot in slots if isinstance(slot, dict)]
+        if is_refused or (self.key and len(set(keys)) < len(keys)):
+            with pytest.raises(tastore.InvalidArgumentError):
+                op()
+            return None
+        self.slots = slots[: max([len(self.slots), *(index + 1 for index, _ in changes)])]
+        return op()
+
+    @rule(at=handles, given=st.lists(names, max_size=7), way=st.sampled_from([batch, iter, None]))
+    def add(self, at, given, way):
+        ds, new = self.handles[at], [self.new(name) for name in (given if way else given[:1])]
+        first, capacity = self.appended if self.capacity else len(self.slots), self.capacity or 999
+        counts = range(first, first + len(new))
+
+        def op():
+            return ds.extend(way(new)) if way else [ds.append(one) for one in new]
+
+        changes = [(count % capacity, one) for count, one in zip(counts, new, strict=True)]
+        if (result := self.attempt(op, changes, True, len(new) > capacity)) is not None:
+            assert list(result) == list(counts)
+            self.appended += len(new)
+
+    @rule(
+        at=handles,
+        given=st.lists(st.tuples(indices, names), min_size=1, max_size=3),
+        fields=some_fields,
+        replacing=st.booleans(),
+    )
+    def put(self, at, given, fields, replacing):
+        ds, changes = self.handles[at], [(i, self.new(name, fields)) for i, name in given]
+        chosen, new = zip(*changes, strict=True)
+
+        def op():
+            if len(changes) == 1:
+                return (ds.replace if replacing else ds.write)(*changes[0])
+            return ds.scatter(chosen, batch(new, fields), replace=replacing)
+
+        is_refused = bool(self.capacity) and (not replacing or max(chosen) >= len(self.slots))
+        self.attempt(op, changes, replacing, is_refused)
+
+    @rule(at=handles, chosen=st.lists(indices, min_size=1, max_size=3))
+    def clear(self, at, chosen):
+        is_refused = bool(self.capacity) or max(chosen) >= len(self.slots)
+        self.attempt(lambda: self.handles[at].clear(chosen), [], False, is_refused)
+        for index in set(chosen) & set(self.written()) if not is_refused else ():
+            self.slots[index] = CLEARED
+
+    @rule(at=handles, name=names, fields=some_fields, deletes=st.booleans())
+    def change_by_key(self, at, name, fields, deletes):
+        ds, index, new = self.handles[at], self.keys().get(name), self.new(name, fields)
+        if not self.key:
+            self.attempt(lambda: ds.by_key, [], is_refused=True)
+        elif not deletes:
+            changes = [(len(self.slots) if index is None else index, new | {"name": name})]
+            self.attempt(lambda: ds.by_key.update({name: new}), changes, True)
+        elif index is None:
+            with pytest.raises(KeyError):
+                del ds.by_key[name]
+        else:
+            assert_record(ds.by_key.pop(name), self.slots[index])
+            self.slots[index] = CLEARED
+
+    @rule(at=handles, way=st.sampled_from(["flush", "sync", "reopen", "pickle"]))
+    def save(self, at, way):
+        if way == "reopen":
+            self.handles[at].close()
+            self.handles[at] = self.create()
+        elif way == "pickle":
+            self.handles[at] = pickle.loads(pickle.dumps(self.handles[at]))
+        else:
+            getattr(self.handles[at], way)()
+            assert self.handles[1 - at].verify() == []
+
+    @rule(at=handles)
+    def read_each(self, at):
+        ds, keys = self.handles[at], self.keys()
+        for index, slot in enumerate([*self.slots, IndexError]):
+            if isinstance(slot, dict):
+                assert_record(ds[index - at * len(ds)], slot)
+                continue
+            for key in (index, np.array([index])):
+                with pytest.raises(slot):
+                    ds[key]
+        assert ds.missing().tolist() == [i for i, s in enumerate(self.slots) if s is UNWRITTEN]
+        if self.key:
+            assert (list(ds.by_key), len(ds.by_key)) == (list(keys), len(keys))
+            assert ds.find(keys).tolist() == list(keys.values())
+            assert ds.missing_keys(NAMES) == [name for name in NAMES if name not in keys]
+            assert [name for name in NAMES if name in ds.by_key] == [n for n in NAMES if n in keys]
+            assert_records(ds.by_key.values(), [self.slots[index] for index in keys.values()])
+
+    @invariant()
+    def agrees(self):
+        ds, written = self.handles[self.tag % 2], self.written()
+        assert (len(ds), ds.written().tolist()) == (len(self.slots), written)
+        assert ds.appended == (self.appended if self.capacity else len(ds))
+        assert_records(ds[np.array(written, int)], [self.slots[index] for index in written])
+
+
+@pytest.mark.parametrize("options", [{"size": 3}, {"key": "name"}, {"capacity": 6}], ids=str)
+def test_records_behave_like_a_list_of_dicts(options, long):
+    # Without shrinking, which takes minutes.
+    limits = settings(
+        max_examples=150 if long else 10, stateful_step_count=25, phases=[Phase.generate]
+    )
+    run_state_machine_as_test(lambda: Model(options), settings=limits)

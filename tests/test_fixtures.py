@@ -8,9 +8,13 @@ import pytest
 import zarr
 
 import tastore
+from tastore import records
+from tests.records.samples import assert_record
 from tests.support import ROOT, assert_all_same, assert_same, file_bytes
+from tests.test_docs import blocks
 
 VERSION_1 = ROOT / "tests" / "fixtures" / "version-1"
+VERSION_2 = VERSION_1.with_name("version-2")
 STR = np.dtypes.StringDType()
 
 
@@ -71,3 +75,60 @@ def test_version_1_opens_unchanged_and_takes_more(tmp_path, boot, name):
 def test_stock_zarr_reads_version_1():
     stored = zarr.open_array(VERSION_1 / "stacked", mode="r")
     assert_all_same(stored[:][[0, 2]], CONTENTS["stacked"][::2])
+
+
+def record(tag):
+    return {
+        "name": f"żółw {tag}",
+        "pair": block(tag, 2, dtype=ml_dtypes.bfloat16),
+        "log": block(tag, tag % 3, 2, dtype=np.int32),
+        "blocks.4.words": np.array([b"\0" * tag] * (tag % 2), object),
+    }
+
+
+# Each store's key, capacity and count of appended records, and its records' tags or errors.
+RECORDS = {
+    "records": (None, None, 4, [0, tastore.UnwrittenError, 2, tastore.ClearedError]),
+    "keys": ("name", None, 3, [7, tastore.ClearedError, 2]),
+    "ring": (None, 3, 5, [3, 4, 2]),
+    "unflushed": ("name", None, 5, [7, tastore.ClearedError, 2, 3, 4]),
+}
+
+
+def assert_holds_records(ds, tags):
+    assert (len(ds), ds.verify()) == (len(tags), [])
+    for index, tag in enumerate(tags):
+        if isinstance(tag, int):
+            assert_record(ds[index], record(tag))
+            assert ds.key is None or ds.find([record(tag)["name"]]).tolist() == [index]
+        else:
+            with pytest.raises(tag):
+                ds[index]
+
+
+@pytest.mark.parametrize("name", RECORDS)
+def test_version_2_opens_unchanged_and_takes_more(tmp_path, boot, name):
+    path = shutil.copytree(VERSION_2 / name, tmp_path / name)
+    ds, (key, capacity, appended, tags) = records.open(path), RECORDS[name]
+    assert (ds.key, ds.capacity, ds.appended) == (key, capacity, appended)
+    assert ds.attrs == {"made": 1, "later": ["é"]}
+    assert_holds_records(ds, tags)
+    assert file_bytes(path) == file_bytes(VERSION_2 / name)
+
+    with records.open(path, "r+") as ds:
+        assert ds.append(record(9)) == appended
+    assert_holds_records(records.open(path), [*tags[:2], 9] if capacity else [*tags, 9])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["records", "keys", "ring"])
+def test_the_format_pages_recipe_reads_version_2(name):
+    (recipe,) = (code for code in blocks(ROOT / "docs" / "format.md") if "def read_record" in code)
+    assert "tastore" not in recipe
+    exec(recipe, names := {})
+    for index, tag in enumerate(RECORDS[name][3]):
+        found = names["read_record"](VERSION_2 / name, index)
+        if isinstance(tag, int):
+            assert_record(found, record(tag))
+        else:
+            assert found is None

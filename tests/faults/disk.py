@@ -112,7 +112,7 @@ class Disk:
 
     def __init__(self, root, grain, after_each_call, without_sync=None):
         self.failing_sync = None  # If a number, so many syncs succeed and the next one fails.
-        self.has_skipped_sync = False
+        self.calls_since_skipped_sync = None
         self._root, self._grain = root, grain
         self._after_each_call, self._without_sync = after_each_call, without_sync
         self._by_inode, self._by_address = {}, {}
@@ -138,6 +138,8 @@ class Disk:
         if name == "map_file":
             self._by_address[_address(result)] = self._file(args[0])
             return result
+        if self.calls_since_skipped_sync is not None:
+            self.calls_since_skipped_sync += 1
         getattr(self, "_" + name)(*args)
         self._after_each_call()
         return result
@@ -190,7 +192,7 @@ class Disk:
         if self._without_sync is None or _sync_site(file) != self._without_sync:
             node.sync()
         else:
-            self.has_skipped_sync = True
+            self.calls_since_skipped_sync = 0
 
     def _rename(self, source, target):
         self._bind({source: None, target: self._node(source)})

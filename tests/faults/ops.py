@@ -5,15 +5,21 @@ from typing import NamedTuple
 
 import tastore
 from tests.faults.arrays import (
+    KEYED,
+    RECORDS_FORMS,
+    RING,
     check_work_goes_on,
     create,
     fresh_copy,
+    open_either,
     populate,
+    sources_of,
     state_at,
     state_of,
     value,
     values,
 )
+from tests.support import FORMS
 
 
 def nothing(form, path):
@@ -40,6 +46,7 @@ class Op(NamedTuple):
     ends_handles: bool = False
     # Whether an error from the disk means that it took no effect, so that a retry is safe.
     errors_undo: bool = True
+    forms: dict = FORMS
 
 
 OPS = {
@@ -75,6 +82,19 @@ OPS = {
     "flush": Op(lambda form, ta, path: ta.flush(), with_gradient),
     "delete": Op(lambda form, ta, path: tastore.delete(path), with_gradient, True, False),
 }
+_KEYED, _RING = {"keyed": KEYED}, {"ring": RING}
+OPS |= {
+    f"records-{name}": OPS[name]._replace(forms=_KEYED)
+    for name in ("create", "write", "scatter", "replace-many", "clear", "sync", "delete")
+} | {
+    "records-flush": OPS["flush"]._replace(forms=RECORDS_FORMS),
+    "records-set-key": Op(
+        lambda form, ds, path: ds.by_key.update({"key 20": value(form, 20)}), forms=_KEYED
+    ),
+    "records-pop-key": Op(lambda form, ds, path: ds.by_key.pop("key 6"), forms=_KEYED),
+    "ring-append": Op(lambda form, ds, path: ds.append(value(form, 20)), forms=_RING),
+    "ring-extend": OPS["extend"]._replace(forms=_RING),
+}
 
 
 class Trials:
@@ -89,14 +109,14 @@ class Trials:
         self.before = state_at(self.path)
         self.run()
         self.after = state_at(self.path)
-        assert self.before != self.after or op in (OPS["flush"], OPS["sync"])
+        assert self.before != self.after or op.run in (OPS["flush"].run, OPS["sync"].run)
 
     def reset(self):
         self.path = fresh_copy(self._template, self._place)
         self.handle = self.bystander = None
         if self.path.exists():
-            self.handle, self.bystander = (tastore.open(self.path, "r+") for _ in range(2))
-            for source in self.handle.grad_sources():
+            self.handle, self.bystander = (open_either(self.path, "r+") for _ in range(2))
+            for source in sources_of(self.handle):
                 self.handle.grad(source)  # So that its flush covers them.
 
     def run(self):

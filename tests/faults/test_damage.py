@@ -2,27 +2,37 @@
 
 import random
 import resource
+import shutil
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tastore
+from tastore import records
+from tastore._platform import system
 from tests.faults.arrays import (
     PER_SHARD,
+    RECORDS_FORMS,
+    RecordsForm,
     check_stock_zarr,
+    create,
     elements_of,
     fresh_copy,
     miniature,
+    open_either,
     populate,
     state_at,
     value,
+    values,
     written,
 )
 from tests.faults.processes import Child, alive, isolated
-from tests.support import assert_same
+from tests.support import FORMS, assert_same
+
+ALL_FORMS = FORMS | RECORDS_FORMS
 
 
 def damages(data, rng, flips, cuts):
@@ -149,6 +159,37 @@ def check_store(form, root, file, state, is_flushed, rescue):
     return bool(refused)
 
 
+def check_records(form, root, file, state, is_flushed, rescue):
+    """Like `check_store`. Reading a record checks that its fields agree."""
+    parts, expected = file.relative_to(root).parts, state["array"][0]
+    name, target = "/".join(parts[1:] or parts), root.with_name("rescued")
+    try:
+        ds = records.open(root)
+    except tastore.CorruptionError as error:
+        assert name in ("commits.log", "attrs.arrow") and repr(name) in str(error), error
+        with pytest.warns(RuntimeWarning):
+            copy = tastore.copy(root, target, skip_damaged=True, if_exists="replace")
+        rescued = elements_of(copy)
+        assert rescued[8] == expected[8] and (rescued == expected or not is_flushed)
+        return True
+    refused = refused_elements(ds, expected, name)
+    with suppress(tastore.CorruptionError):
+        # Reading an unwritten or cleared record stops at the first field that says so.
+        damaged = ds.verify()
+        assert set(refused) <= set(damaged)
+        assert not any(expected[index].data for index in set(damaged) - set(refused))
+        refused = damaged
+    for index, element in enumerate(expected if form.key else ()):
+        if element.data:  # A damaged record must not pass for an absent one.
+            key = f"key {int(np.frombuffer(element.data, np.float32)[0])}"
+            with pytest.raises(tastore.CorruptionError) if index in refused else nullcontext():
+                assert written(ds.by_key[key]) == element
+    if rescue:
+        check_rescue(root, expected, refused, target)
+    tastore.delete(root)
+    return bool(refused)
+
+
 def limit_memory():
     """Turn a huge allocation into a MemoryError, even one whose pages are never touched."""
     with suppress(FileNotFoundError):
@@ -156,22 +197,26 @@ def limit_memory():
         resource.setrlimit(resource.RLIMIT_AS, (size + 2**29, resource.RLIM_INFINITY))
 
 
-def damage_each_file(form, folder, is_flushed, flips, cuts):
+def damage_each_file(form, folder, is_flushed, long):
     rng, template = random.Random(f"{form} {is_flushed}"), folder / "template"
     populate(form, template / "array", gradient=True, flushed=is_flushed)
     state = state_at(template / "array")
     # Before the limit, because the threads of Zarr and Arrow reserve much address space.
     check_stock_zarr(tastore.copy(template / "array", folder / "copy").path, state["array"][0])
     limit_memory()
+    check = check_records if (is_records := isinstance(form, RecordsForm)) else check_store
+    # Records have more files, of the same kinds.
+    flips, cuts = (1, 1) if not long else (12, 3) if is_records else (80, 10)
     checked = reported = 0
     for original in sorted(file for file in template.rglob("*") if file.is_file()):
-        for description, data in damages(original.read_bytes(), rng, flips, cuts):
+        kinds = list(damages(original.read_bytes(), rng, flips, cuts))
+        for description, data in kinds if long else rng.sample(kinds, 1 if is_records else 2):
             alive()
             root = fresh_copy(template, folder / "trial")
             file = folder / "trial" / original.relative_to(template)
             file.unlink() if data is None else file.write_bytes(data)
             try:
-                reported += check_store(form, root, file, state, is_flushed, checked % 3 == 0)
+                reported += check(form, root, file, state, is_flushed, checked % 3 == 0)
             except BaseException as error:
                 error.add_note(f"{file}: {description}")
                 raise
@@ -184,12 +229,82 @@ def in_a_child(*args):
         return Child(damage_each_file, *args).result()
 
 
+@pytest.mark.parametrize("form", ALL_FORMS.values(), ids=ALL_FORMS)
 @pytest.mark.parametrize("is_flushed", [True, False], ids=["flushed", "unflushed"])
 def test_damage_to_any_file_never_reads_as_a_wrong_value(form, is_flushed, tmp_path, long, tally):
-    flips, cuts = (80, 10) if long else (1, 1)
-    checked, reported = isolated(in_a_child, form, tmp_path, is_flushed, flips, cuts)
+    checked, reported = isolated(in_a_child, form, tmp_path, is_flushed, long)
     assert reported > checked / 4
     tally("damaged stores", checked)
+
+
+def flip_last_bit(file, mark):
+    """Damage the last byte of the last `mark` in a file."""
+    data = bytearray(file.read_bytes())
+    data[data.rindex(mark) + len(mark) - 1] ^= 1
+    file.write_bytes(data)
+
+
+@pytest.mark.parametrize("form", [*FORMS.values(), RECORDS_FORMS["keyed"]], ids=[*FORMS, "keyed"])
+def test_every_way_of_reading_notices_a_damaged_value(form, path):
+    with create(form, path) as ta:
+        ta.extend(values(form, [1, 4, 7]))  # These have one shape.
+    place = path / "value" if isinstance(form, RecordsForm) else path
+    last = tastore.open(place)._handle.read(lambda view: view.entries(np.array([2])))[0]
+    shard = next(place.glob("c.*"))
+    flip_last_bit(shard, shard.read_bytes()[last["offset"] :][: last["length"]])
+    array_reads = [
+        lambda ta: ta.stack(),
+        lambda ta: ta.concat(),
+        lambda ta: ta.stack(out=np.empty((3, 2, 300), np.float32)),
+        lambda ta: ta.concat(out=np.empty((6, 300), np.float32)),
+        lambda ta: ta.gather([2], out=np.empty((1, 2, 300), np.float32)),
+        lambda ta: ta.rows([4]),
+        lambda ta: list(ta.batches(2, by_shape=True)),
+        np.asarray,
+    ]
+    for read in array_reads:
+        with pytest.raises(tastore.CorruptionError, match="Element 2 "):
+            read(tastore.open(place))
+    shared_reads = [
+        list,
+        lambda ta: ta[np.array([2, 0])],
+        lambda ta: ta.padded([0, 2]),
+        lambda ta: list(ta.batches(2, shuffle=True)),
+        lambda ta: list(ta.row_batches(2)),
+        lambda ta: list(ta.row_batches(2, shuffle=True, buffer_bytes=1)),
+    ]
+    for read in shared_reads:
+        with pytest.raises(tastore.CorruptionError, match="Element 2 "):
+            read(records.open(path).select("value") if place != path else tastore.open(path))
+
+
+@pytest.mark.parametrize("form", ALL_FORMS.values(), ids=ALL_FORMS)
+def test_after_a_reboot_only_damage_past_the_last_sync_passes_for_a_torn_tail(
+    form, path, monkeypatch
+):
+    ta = create(form, path)
+    (log,) = path.glob("*log")
+    ends = []
+    for tag in range(4):
+        ta.append(value(form, tag))
+        ends.append(ta._handle.current().point.end)
+        if tag == 2:
+            ta.sync()
+    monkeypatch.setattr(system, "boot_id", lambda: "the next boot")
+
+    def damaged(op):
+        copy = shutil.copytree(path, path.with_name(f"damaged at {op}"))
+        flip_last_bit(copy / log.name, log.read_bytes()[: ends[op]])
+        return open_either(copy)
+
+    assert len(damaged(3)) == 3
+    for op in range(3):
+        with pytest.raises(tastore.CorruptionError, match="had been synced"):
+            damaged(op)
+    lost = shutil.copytree(path, path.with_name("values lost"))
+    for shard in lost.rglob("c.*"):
+        shard.unlink()
+    assert open_either(lost).verify() == [0, 1, 2]
 
 
 def test_a_lost_shard_is_damage_and_never_zeros(form, path):

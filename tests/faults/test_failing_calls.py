@@ -10,7 +10,6 @@ from tests.faults.arrays import miniature
 from tests.faults.injection import CANNOT_FAIL, Fault, calls_of, intercepted
 from tests.faults.ops import OPS, Trials
 from tests.faults.processes import Child, alive, isolated
-from tests.support import FORMS
 
 KINDS = ("die", "ENOSPC", "EIO")
 
@@ -37,13 +36,15 @@ def strike(trials, kind, position):
 def strike_each_call(name, folder, long):
     count = 0
     with miniature():
-        for turn, (form_name, form) in enumerate(FORMS.items()):
+        for turn, (form_name, form) in enumerate(OPS[name].forms.items()):
             trials = Trials(form, OPS[name], folder / form_name)
             trials.reset()
             calls = calls_of(trials.run)
+            period = 4 * min(3, 1 + len(calls) // 20)
             for (position, call), kind in product(enumerate(calls), KINDS):
-                # The quick form shares the kinds of fault out among the forms.
-                is_skipped = not long and (position + turn) % len(FORMS) != KINDS.index(kind)
+                # The quick form shares the kinds of fault out among the forms and the calls.
+                share = (position + turn * period // 4) % period
+                is_skipped = not long and share != KINDS.index(kind)
                 if is_skipped or (kind != "die" and call in CANNOT_FAIL):
                     continue
                 alive()

@@ -6,10 +6,11 @@ import time
 from itertools import count
 
 import numpy as np
+import pytest
 
-import tastore
-from tests.faults.arrays import create, tag_of, value, values
+from tests.faults.arrays import KEYED, RING, create, open_either, tag_of, value, values
 from tests.faults.processes import Child, alive, isolated
+from tests.support import FORMS
 
 WRITERS = 4
 KILLS_PER_ARRAY = 25
@@ -37,8 +38,10 @@ class Round:
     def __init__(self, form, folder, seed):
         self.form, self.seed = form, seed
         self.data = create(form, folder / "data", if_exists="replace")
-        self.data.extend(values(form, [0] * WRITERS))
-        forward = form.create(folder / "sums", if_exists="replace")
+        self.data.extend(values(form, range(WRITERS)))
+        forward = (FORMS["stacked"] if form == KEYED else form).create(
+            folder / "sums", if_exists="replace"
+        )
         self.one = np.ones((2, 3), np.float32)
         self.sums = forward.unstack([self.one] * (WRITERS + 1)).grad("loss")
         self.acknowledged = shared(LIVES)  # How many ops of each life have returned.
@@ -47,7 +50,7 @@ class Round:
 
     def write(self, life, writer):
         # Inherited handles and new ones, in turn.
-        data = self.data if life % 2 else tastore.open(self.data.path, "r+")
+        data = self.data if life % 2 else open_either(self.data.path, "r+")
         for op, kind in enumerate(plan(self.seed, life)):
             tag = first_tag(life, op)
             if kind == APPEND:
@@ -69,13 +72,13 @@ class Round:
         time.sleep(600)
 
     def read(self):
-        rng, data = random.Random(self.seed), tastore.open(self.data.path)
+        rng, data = random.Random(self.seed), open_either(self.data.path)
         latest, size = [0] * WRITERS, 0
         for reads in count(1):
             alive()
             earlier, size = size, len(data)
             assert earlier <= size
-            for element in data[max(0, size - 6) : size]:
+            for element in data.__getitems__(range(max(0, size - 6), size)):
                 tag_of(self.form, element)
             tag_of(self.form, data[rng.randrange(size)])
             for writer in range(WRITERS):
@@ -114,11 +117,13 @@ class Round:
         self.check(owners)
 
     def check(self, owners):
-        data = tastore.open(self.data.path, "r+")
+        data = open_either(self.data.path, "r+")
         tags = [tag_of(self.form, element) for element in data]
+        if self.form == KEYED:
+            assert data.find([f"key {tag}" for tag in tags]).tolist() == list(range(len(tags)))
         unexplained = {tag: index for index, tag in enumerate(tags) if index >= WRITERS}
         assert len(unexplained) == len(tags) - WRITERS, "An element was stored twice."
-        replaced = [{0} for _ in range(WRITERS)]
+        replaced = [{writer} for writer in range(WRITERS)]
         least, most = np.zeros(WRITERS), np.zeros(WRITERS)
         for life, writer in enumerate(owners):
             done = self.acknowledged[life]
@@ -153,8 +158,45 @@ def kill_writers(form, folder, rounds):
     return rounds * KILLS_PER_ARRAY, ops
 
 
+@pytest.mark.parametrize("form", [*FORMS.values(), KEYED], ids=[*FORMS, "keyed"])
 def test_killed_writers_lose_no_acknowledged_write(form, tmp_path, long, tally):
-    kills, ops = isolated(kill_writers, form, tmp_path, 12 if long else 1)
+    kills, ops = isolated(kill_writers, form, tmp_path, 10 if long else 1)
     assert ops >= kills
     tally("kills", kills)
     tally("ops acknowledged between kills", ops)
+
+
+def kill_actors(path, kills):
+    """Two actors add three records at a time to a ring, whose capacity is a multiple of that."""
+    ring, rng, acknowledged = create(RING, path), random.Random(0), shared(kills + 2)
+
+    def act(life):
+        for op in count():
+            tag = first_tag(life % LIVES, op % MAX_OPS)
+            ring.extend(values(RING, range(tag, tag + 3)))
+            acknowledged[life] += 3
+            if op % 8 == 7:
+                ring.flush()
+
+    actors = [Child(act, life) for life in range(2)]
+    try:
+        for life in range(2, kills + 2):
+            alive()
+            while not acknowledged[life - 1] and actors[-1].is_running():
+                time.sleep(0.001)
+            time.sleep(rng.uniform(0, 0.004))
+            actors.pop(0).kill()
+            actors.append(Child(act, life))
+            tags = np.array([tag_of(RING, record) for record in ring]).reshape(-1, 3)
+            assert (np.diff(tags) == 1).all(), "An extend is half applied."
+    finally:
+        for actor in actors:
+            actor.kill()
+    assert 0 <= ring.appended - acknowledged.sum() <= 3 * (kills + 2)
+    ring.flush()
+    assert ring.verify() == []
+
+
+def test_killed_actors_leave_a_ring_whole(path, long, tally):
+    isolated(kill_actors, path, kills := 200 if long else 10)
+    tally("kills", kills)

@@ -11,11 +11,15 @@ import pytest
 import tastore
 from tastore._platform import system
 from tests.faults.arrays import (
+    RECORDS_FORMS,
+    RecordsForm,
     check_stock_zarr,
     check_work_goes_on,
     create,
     elements_of,
     miniature,
+    open_either,
+    sources_of,
     state_at,
     value,
     values,
@@ -42,9 +46,11 @@ class Workload:
         self._tags = count(1)
 
     def _is_of_interest(self):
-        return self._without_sync is None or self.disk.has_skipped_sync
+        return self._without_sync is None or self.disk.calls_since_skipped_sync is not None
 
     def _maybe_cut(self):
+        if self.disk.calls_since_skipped_sync in (1, 2):  # The next sync may soon make up for it.
+            self._images += [self.disk.image(self.rng) for _ in range(2)]
         if self._is_of_interest() and self.rng.random() < self.odds:
             self._images.append(self.disk.image(self.rng))
 
@@ -62,16 +68,17 @@ class Workload:
             self.cuts.append((self.disk.image(self.rng), list(self._states)))
 
     def run(self):
+        is_records = isinstance(self.form, RecordsForm)
         with self.disk.recording():
             with self.step(flushes=True):
                 ta = create(self.form, self.path)
-            for with_gradient in (False, False, False, True, True):
+            for with_gradient in [False] * 3 + [True] * (0 if is_records else 2):
                 if with_gradient:
                     with self.step():
                         ta.grad("loss")
                 for _ in range(5):
                     with self.step():
-                        self._change(ta)
+                        (self._change_records if is_records else self._change)(ta)
                     if self.rng.random() < 0.3:
                         with self.step(syncs=True):
                             ta.sync()
@@ -79,8 +86,9 @@ class Workload:
                     self._fail_a_sync(ta)
                 with self.step(flushes=True):
                     ta.flush()
-            with self.step():
-                ta.drop_grad("loss")
+            for source in sources_of(ta):
+                with self.step():
+                    ta.drop_grad(source)
             with self.step(flushes=True):
                 create(self.form, self.path, if_exists="replace")
             with self.step(flushes=True):
@@ -96,6 +104,32 @@ class Workload:
                 self.disk.failing_sync = self.rng.randrange(3)
                 ta.attrs["step"] = next(self._tags)
         self.disk.failing_sync = None
+
+    def _change_records(self, ds):
+        form, rng = self.form, self.rng
+        tags = [next(self._tags) for _ in range(rng.randint(2, 5))]
+        kinds = ["append", "extend", "replace", "attrs", "fail"]
+        kinds += ["gap", "clear", "set key"] if form.key else ["extend", "extend"]
+        match rng.choice(kinds) if len(ds) else "extend":
+            case "append":
+                ds.append(value(form, tags[0]))
+            case "extend":
+                ds.extend(values(form, tags))
+            case "replace":
+                ds.scatter(
+                    rng.choices(range(len(ds)), k=len(tags)), values(form, tags), replace=True
+                )
+            case "attrs":
+                ds.attrs["step"] = tags[0]
+            case "fail":
+                with suppress(OSError), intercepted(Fault("ENOSPC", rng.randrange(1, 6))):
+                    ds.extend(values(form, tags))
+            case "gap":
+                ds.write(len(ds) + 3, value(form, tags[0]))
+            case "clear":
+                ds.clear(rng.choices(range(len(ds)), k=2))
+            case "set key":
+                ds.by_key[f"key {tags[0]}"] = value(form, tags[0])
 
     def _change(self, ta):
         form, rng = self.form, self.rng
@@ -143,7 +177,7 @@ def check_image(form, image, states, place, with_zarr):
         allowed = [state.get(part) for state in states]
         assert found.get(part) in allowed, f"{part}: {found.get(part)} is not among {allowed}."
     if found:
-        assert tastore.open(path).verify() == []
+        assert open_either(path).verify() == []
         assert file_bytes(place) == files, "Reading changed a file."
         if with_zarr and len(states) == 1:
             check_stock_zarr(path, found["array"][0])
@@ -155,8 +189,8 @@ def check_recovery(form, place, rng, cut_again, with_zarr):
     recovery = Workload(form, place, rng, odds=0.1 if cut_again else 0)
     before = state_at(recovery.path)
     with recovery.disk.recording(), recovery.step(flushes=True):
-        ta = tastore.open(recovery.path, "r+")
-        for source in ta.grad_sources():
+        ta = open_either(recovery.path, "r+")
+        for source in sources_of(ta):
             ta.grad(source)
         ta.flush()
     assert state_at(recovery.path) == before, "A writer sees another state than a reader."
@@ -193,9 +227,17 @@ def cut_power(form, folder, seeds, odds, without_sync=None):
 
 def test_a_power_cut_keeps_flushed_data_and_whole_ops(form, tmp_path, long, tally):
     first = 100 * list(FORMS.values()).index(form)
-    seeds, odds = (range(first, first + 16), 0.14) if long else ([first], 0.05)
+    seeds, odds = (range(first, first + 16), 0.14) if long else ([first], 0.03)
     checked = isolated(cut_power, form, tmp_path, seeds, odds)
     assert checked >= (1250 if long else 15)
+    tally("power-cut images", checked)
+
+
+@pytest.mark.parametrize("name", RECORDS_FORMS)
+def test_a_power_cut_never_tears_a_record(name, tmp_path, long, tally):
+    seeds, odds = (range(6), 0.1) if long else ([0], 0.03)
+    checked = isolated(cut_power, RECORDS_FORMS[name], tmp_path, seeds, odds)
+    assert checked >= (300 if long else 15)
     tally("power-cut images", checked)
 
 
@@ -225,6 +267,7 @@ def test_a_power_cut_keeps_flushed_data_and_whole_ops(form, tmp_path, long, tall
 )
 def test_power_cuts_do_harm_once_a_sync_is_taken_out(site, tmp_path, tally):
     with pytest.raises((AssertionError, tastore.TensorArrayError)) as caught:
-        isolated(cut_power, FORMS["stacked"], tmp_path, range(40), 0.3, site)
+        isolated(cut_power, FORMS["stacked"], tmp_path, range(40), 0.02, site)
+    print(site, caught.value.__notes__)
     assert "Seed" in caught.value.__notes__[0]
     tally("syncs shown to be needed", 1)

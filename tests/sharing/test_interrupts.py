@@ -13,7 +13,6 @@ from tests.faults.arrays import miniature
 from tests.faults.injection import intercepted
 from tests.faults.ops import OPS, Trials
 from tests.faults.processes import alive, isolated
-from tests.support import FORMS
 
 
 def interrupt(action, position):
@@ -47,14 +46,14 @@ def interrupt(action, position):
 
 
 def interrupt_throughout(name, folder, samples):
-    struck = 0
+    struck, forms = 0, OPS[name].forms
     with miniature():
-        for turn, (form_name, form) in enumerate(FORMS.items()):
+        for turn, (form_name, form) in enumerate(forms.items()):
             trials = Trials(form, OPS[name], folder / form_name)
             trials.reset()
             points, _ = interrupt(trials.run, None)
-            stride = max(1, points // samples)
-            for position in range(turn * stride // len(FORMS), points - 1, stride):
+            stride = max(1, points * len(forms) // samples)
+            for position in range(turn * stride // len(forms), points - 1, stride):
                 alive()
                 trials.reset()
                 _, kept = interrupt(trials.run, position)
@@ -68,7 +67,7 @@ def interrupt_throughout(name, folder, samples):
 
 @pytest.mark.parametrize("name", OPS)
 def test_ctrl_c_leaves_the_array_whole_and_the_handle_usable(name, tmp_path, long, tally):
-    struck = isolated(interrupt_throughout, name, tmp_path, 30 if long else 3)
+    struck = isolated(interrupt_throughout, name, tmp_path, 120 if long else 12)
     assert struck >= 8
     tally("interrupts", struck)
 

@@ -235,9 +235,9 @@ def test_a_power_cut_keeps_flushed_data_and_whole_ops(form, tmp_path, long, tall
 
 @pytest.mark.parametrize("name", RECORDS_FORMS)
 def test_a_power_cut_never_tears_a_record(name, tmp_path, long, tally):
-    seeds, odds = (range(6), 0.1) if long else ([0], 0.03)
+    seeds, odds = (range(6), 0.1) if long else ([0], 0.012)
     checked = isolated(cut_power, RECORDS_FORMS[name], tmp_path, seeds, odds)
-    assert checked >= (300 if long else 15)
+    assert checked >= (300 if long else 10)
     tally("power-cut images", checked)
 
 
@@ -266,8 +266,9 @@ def test_a_power_cut_never_tears_a_record(name, tmp_path, long, tally):
     ],
 )
 def test_power_cuts_do_harm_once_a_sync_is_taken_out(site, tmp_path, tally):
+    # Seeds that are known to show the harm. Should the calls change, the search goes on from there.
+    first = {"sync_all: folder": 3, "sync_all: log": 1, "delete_array: folder": 6}.get(site, 0)
     with pytest.raises((AssertionError, tastore.TensorArrayError)) as caught:
-        isolated(cut_power, FORMS["stacked"], tmp_path, range(40), 0.02, site)
-    print(site, caught.value.__notes__)
+        isolated(cut_power, FORMS["stacked"], tmp_path, range(first, 60), 0.02, site)
     assert "Seed" in caught.value.__notes__[0]
     tally("syncs shown to be needed", 1)

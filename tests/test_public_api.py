@@ -11,6 +11,7 @@ PINNED = (ROOT / "tests" / "public_api.txt").read_text().splitlines()
 MODULES = {
     "tastore": None,
     "tastore.raw_ops": None,
+    "tastore.records": None,
     "tastore.gradients": None,
     "tastore.torch": "torch",
     "tastore.tensorflow": "tensorflow",

@@ -40,7 +40,7 @@ def _plain(value: Any) -> Any:
 
 
 class Attrs(MutableMapping[str, Any]):
-    """The user's metadata, live. Each change is saved at once; values are copies, so assign to change one."""
+    """The user's metadata, live. Assigning saves at once; a value that is read is a copy."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle

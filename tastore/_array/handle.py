@@ -74,7 +74,7 @@ class Handle:
         self.gradients: dict[str, Handle] = {}
         # What ops keep between calls, each under its own type. It goes when the handle closes.
         self.memory: dict[Any, Any] = {}
-        # The kernel's own read and write of one element. They give None for what needs a closer look.
+        # The kernel's own read and write of one element. None means: take a closer look.
         self.read_quickly: Callable[[Any], Array | None] = decline
         self.write_quickly: QuickWrite = decline
         self._last_header = store.last_view.of(self.number).header

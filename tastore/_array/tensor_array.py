@@ -353,8 +353,9 @@ class TensorArray:
                 continue  # Dropped meanwhile.
             if gradient and indices:
                 raise CorruptionError(
-                    f"The gradient for source {source!r}, at {gradient.location}, has {len(indices)} "
-                    f"damaged elements, from index {indices[0]}. drop_grad removes it."
+                    f"The gradient for source {source!r}, at {gradient.location}, has "
+                    f"{len(indices)} damaged elements, from index {indices[0]}. "
+                    "drop_grad removes it."
                 )
         return damaged
 
@@ -419,7 +420,7 @@ class TensorArray:
         return handle.read(lambda view: indexing.mapped_value(view, handle, chosen))
 
     def padded(self, indices: Any, fill: Any = 0) -> tuple[Array, Array]:
-        """Return ``ta[indices]`` stacked, each padded at the end of its first axis, and the lengths.
+        """Return ``ta[indices]`` stacked, padded at the end of each first axis, and the lengths.
 
         Raises
         ------

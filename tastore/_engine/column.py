@@ -71,7 +71,7 @@ class ValueReader(ABC):
             self._decode(self.codec, entries[span], stored, out[span])
 
     def damaged(self, entries: Entries) -> list[int]:
-        """Return the indices of the elements whose stored bytes are lost or fail their checksums."""
+        """Return the indices of the elements whose bytes are lost or fail their checksums."""
         entries = entries[entries["length"] > 0]
         return [
             index

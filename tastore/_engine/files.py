@@ -88,7 +88,7 @@ class Readers(Cache[int, Descriptor | None]):
 
 
 class ShardMaps(Cache[int, tuple[Array, Array] | None]):
-    """Maps of shards; None for one that is read with system calls, as those of a large array are."""
+    """Maps of shards; None for one that is read with system calls, as in a large array."""
 
     def __init__(
         self,

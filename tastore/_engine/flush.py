@@ -23,7 +23,7 @@ from tastore._format.notes import Base, ListedShards, encode_log
 from tastore._format.zarr import encode_document, holds_bytes, shard_index, zarr_documents
 from tastore._model.dtypes import Array
 from tastore._model.entries import DAMAGED, WRITTEN, Entries
-from tastore._model.indices import spans
+from tastore._model.indices import runs, spans
 from tastore._platform import system
 from tastore._platform.system import Descriptor
 

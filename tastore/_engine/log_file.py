@@ -1,4 +1,4 @@
-"""The file of a log: its identity, the words at its start, and the room that is kept past its end."""
+"""The file of a log: its identity, its map, and the room that is kept past its end."""
 
 from tastore._folders.folder import Folder
 from tastore._folders.local import LocalFolder
@@ -71,7 +71,7 @@ class LogFile:
         self._reserve, self.roomy_until = reserve, size + step
 
     def pad(self) -> None:
-        """Fill the room that the log may grow into: syncing is quicker while a file's size stays."""
+        """Fill the room that the log may grow into: a sync is quicker while the size stays."""
         file = self.descriptor()
         if (lacking := self.roomy_until - (size := system.file_size(file))) > 0:
             system.write_at(file, bytes(lacking), size, lacking)

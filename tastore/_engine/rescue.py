@@ -95,8 +95,9 @@ def salvage(folder: Folder) -> tuple[Store, list[str]] | None:
         return None
     losses.append(
         f"The file {manifest.log_name!r} of {folder.location} is damaged or lost, so changes since "
-        "the last flush may be lost: elements written since then may be missing, and those replaced "
-        "or cleared may have their earlier values, unless what is left of the log names them."
+        "the last flush may be lost: elements written since then may be missing, and those "
+        "replaced or cleared may have their earlier values, unless what is left of the log names "
+        "them."
     )
     return Store(_PatchedFolder(folder, patches | {manifest.log_name: log}), manifest), losses
 

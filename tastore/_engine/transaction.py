@@ -18,7 +18,7 @@ _THREADED_BYTES = 2**20
 class Transaction:
     """One op, made inside `Store.change`. It streams to disk, and takes effect at `commit`.
 
-    It may change any of the store's columns, each element once. `header` is what an array's will be.
+    It may change any of the store's columns, each element once. `header` is an array's new one.
     """
 
     __slots__ = ("_commit", "_header", "_is_empty", "_view")
@@ -49,7 +49,7 @@ class Transaction:
         self.mark(without_values(entries, state), number, int(entries["length"].sum()))
 
     def commit(self, size: int = 0, appended: int | None = None, always: bool = False) -> None:
-        """Take effect, growing to `size`. If `always`, the next flush has work even if it is empty."""
+        """Take effect, growing to `size`. If `always`, log it even if nothing has changed."""
         view, header = self._view, self._header
         notes = b"" if header is view.header or header == view.header else encode_notes(header)
         if size > view.size or not self._is_empty or notes or always:

@@ -67,7 +67,7 @@ def first_headers(manifest: StoreManifest) -> list[Header]:
 
 
 def empty_base(manifest: StoreManifest, header: Header | None = None) -> Base:
-    """Return a store without elements. `header` is an array's, if it knows more than at creation."""
+    """Return a store without elements. `header` is an array's, if not that of its creation."""
     headers = first_headers(manifest) if header is None else [header]
     return Base(manifest.size, headers, [ListedShards() for _ in headers], most_written=0)
 

@@ -83,7 +83,7 @@ os.register_at_fork(after_in_child=_workers.clear)
 
 
 def run_all(task: Callable[[K], V], pieces: Sequence[K], threaded: bool) -> list[V]:
-    """Run `task` on each piece, on the machine's cores if `threaded`. No thread is still at it on return."""
+    """Run `task` on each piece, on all cores if `threaded`. No thread outlasts the call."""
     threads = min(len(pieces), _MAX_THREADS, machine.core_count()) if threaded else 1
     if threads <= 1:
         return [task(piece) for piece in pieces]

@@ -140,7 +140,7 @@ def _fallocate(file: Descriptor, mode: int, offset: int, length: int) -> bool:
 
 
 def overwrites_in_place(folder: str) -> bool:
-    """Tell whether a folder is on ext4 or tmpfs, which never need new space to overwrite a block."""
+    """Tell whether a folder is on ext4 or tmpfs, which need no new space to overwrite."""
     facts = (ctypes.c_long * 32)()  # A struct statfs, which begins with the filesystem's type.
     return _LINUX and _libc.statfs(os.fsencode(folder), facts) == 0 and facts[0] in _EXT4_AND_TMPFS
 
@@ -235,7 +235,7 @@ class _MappedBytes(np.ndarray[Any, Any]):
 
 
 def map_file(file: Descriptor, length: int, writable: bool = False, kept: object = None) -> Array:
-    """Map `length` bytes, which may reach past the end. With its last view, the map and `kept` go."""
+    """Map `length` bytes, which may reach past the end. The map and `kept` go with the last view."""
     return np.asarray(_Map(file, length, writable, kept)).view(_MappedBytes)
 
 

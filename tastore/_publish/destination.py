@@ -1,7 +1,7 @@
 """Putting an array together from whole shards, which were built elsewhere and maybe by others.
 
-Each builder *delivers* its finished files to the *destination*: the hidden folder or the upload in which
-the array comes together. Then one process commits it.
+Each builder delivers its finished files to the destination: the hidden folder or the upload in
+which the array comes together. Then one process commits it.
 """
 
 import errno
@@ -73,7 +73,7 @@ def assembling(
 
 @dataclass(frozen=True)
 class _SharedFolder:
-    """A destination in a hidden folder beside `location`, on a filesystem that all builders mount."""
+    """A hidden folder beside `location`, on a filesystem that all builders mount."""
 
     staged: str
     location: str

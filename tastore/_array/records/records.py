@@ -139,7 +139,7 @@ class Records:
         """Append records in one commit, and return their indices or, in a ring, their counts.
 
         `batch` maps each field to its values, or is an iterable of records. `lengths` maps padded
-        fields to the lengths to store. It raises as `append` does, and if the fields' counts differ.
+        fields to the lengths to store. It raises as `append` does, and for unequal counts.
         """
         store, columns = self._handle.writable_store, self._columns
         is_stream = (
@@ -160,7 +160,7 @@ class Records:
         replace: bool = False,
         lengths: Mapping[str, Any] | None = None,
     ) -> Self:
-        """`write` or `replace` many records in one commit. `batch` is a mapping, as for `extend`."""
+        """`write` or `replace` many records in one commit, from a mapping as in `extend`."""
         store, columns = self._handle.writable_store, self._columns
         if not replace:
             writing.refuse_in_ring(columns, "scatter without replace")
@@ -192,7 +192,7 @@ class Records:
     # Reading
 
     def __getitem__(self, key: Any) -> Any:
-        """A record, a batch of each field's values or, for a name, that field as a `TensorArray`."""
+        """A record, a batch of each field's values or, for a name, that field's array."""
         columns, store = self._columns, self._handle.store
         if isinstance(key, str):
             return self._array(key)
@@ -274,7 +274,7 @@ class Records:
         progress: bool = False,
         by_shape: str | None = None,
     ) -> Iterator[Any]:
-        """Like `TensorArray.batches`. `by_shape` names the field that has one shape in each batch."""
+        """Like `TensorArray.batches`. `by_shape` names the field to group by."""
         columns, handle = self._columns, self._handle
         grouping = None if by_shape is None else columns.field(by_shape)
 
@@ -438,7 +438,7 @@ class Records:
 
     def _no_key(self) -> InvalidArgumentError:
         return InvalidArgumentError(
-            f"{self._handle.where} has no key. To have one, create records with key= and a field's name."
+            f"{self._handle.where} has no key. To have one, create records with key=."
         )
 
 

@@ -235,7 +235,7 @@ class _MappedBytes(np.ndarray[Any, Any]):
 
 
 def map_file(file: Descriptor, length: int, writable: bool = False, kept: object = None) -> Array:
-    """Map `length` bytes, which may reach past the end. The map and `kept` go with the last view."""
+    """Map `length` bytes, which may reach past the end. It and `kept` go with the last view."""
     return np.asarray(_Map(file, length, writable, kept)).view(_MappedBytes)
 
 

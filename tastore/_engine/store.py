@@ -76,12 +76,14 @@ class Store:
         tries = 0
         while True:
             try:
+                if tries:
+                    self.last_view = self._caught_up(self._current_log())
                 if (tries := tries + 1) <= _TRIES_WITHOUT_LOCK:
                     return self._try_reading(reading)
                 # It takes longer than writers take between flushes, so they have to wait for it.
                 return self._lock.run_between_writes(lambda: self._try_reading(reading))
             except Overtaken:
-                self.last_view = self._caught_up(self._current_log())
+                continue
             except OSError as error:
                 raise self._error(error) from None
 

@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from elements import each, evict, microseconds
+from timing import each, evict, microseconds
 
 import tastore
 from tastore import records

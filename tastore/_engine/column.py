@@ -168,7 +168,7 @@ class Column(ValueReader):
         if self.damaged(entry):
             raise self.value_damage(entry[0])
         data = self._log.data
-        if offset > 0:  # Outside the budget: who asks for a view asks for its pages.
+        if offset >= 0:  # Outside the budget: who asks for a view asks for its pages.
             file = self._readers[index // self.geometry.per_shard]
             window = file and self._mappings.window(file, None)
             if not window or len(data := window[0]) < offset + length:
@@ -212,7 +212,7 @@ class Column(ValueReader):
             sizes = np.where(sizes > 0, sizes, self.geometry.bytes_in_memory(entries))
         starts = np.arange(len(entries)) * stride if stride else sizes.cumsum() - sizes
         requests = {}
-        for at in np.flatnonzero((entries["length"] > 0) & (entries["offset"] > 0)).tolist():
+        for at in np.flatnonzero((entries["length"] > 0) & (entries["offset"] >= 0)).tolist():
             index, offset, length = entries[["index", "offset", "length"]][at].tolist()
             target, start = (out[at], 0) if isinstance(out, list) else (out, int(starts[at]))
             name = self.geometry.shard_name(index // self.geometry.per_shard)

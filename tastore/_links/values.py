@@ -143,7 +143,7 @@ class LinkValues(ValueReader):
         return segments.parts.damaged(segments.part_of(segment), cause)
 
     def _download(self, bucket: RemoteFolder, located: Entries, out: Block, stride: int) -> None:
-        at = np.flatnonzero((located["length"] > 0) & (located["offset"] > 0))
+        at = np.flatnonzero((located["length"] > 0) & (located["offset"] >= 0))
         requests, root = [], len(bucket.location)
         for (segment, offset), target in zip(
             located[["index", "offset"]][at].tolist(),

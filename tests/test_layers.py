@@ -11,7 +11,7 @@ CORE = ["_model", "_format", "_platform", "_folders", "_kernel", "_engine", "_pu
 CORE += ["_rules", "_array"]
 # What is built on the public classes may use them, the interface of blocks, and plain words.
 OUTWARD = ["_model", "_rules", "_array.blocks", "_array.assembly", "_array.tensor_array"]
-OUTWARD += ["_array.stored", "_array.records.records", "_array.records.stored"]
+OUTWARD += ["_array.stored", "_array.linked", "_array.records.records", "_array.records.stored"]
 ALLOWED = {part: CORE[:position] for position, part in enumerate(CORE)} | {
     "_platform": ["_model"],
     "_rules": ["_model"],

@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-import tastore
+from tastore._array.linked import link as link_parts
 from tastore._cli.commands import SUCCEEDED
 from tastore._cli.terminal import say
 
@@ -21,7 +21,7 @@ def add_arguments(command: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     if_exists = "append" if arguments.append else "raise"
-    with tastore.link(arguments.parts, arguments.path, if_exists=if_exists) as link:
+    with link_parts(arguments.parts, arguments.path, if_exists=if_exists) as link:
         say(
             f"{link.path} is at version {link.version}: size {len(link):,}, "
             f"parts {len(link.parts):,}."

@@ -57,8 +57,8 @@ class LinkColumn:
         kinds = np.array([compressions.index(shards[one].compression) for one in owners.tolist()])
         return [(self.values(compressions[kind]), at) for kind, at in groups(kinds[inverse])]
 
-    def read(self, index: int, mapped: bool = True) -> Array | None:
-        kept = self.segments.kept_entry(index)
+    def read(self, index: object, mapped: bool = True) -> Array | None:
+        kept = self.segments.kept_entry(index) if type(index) is int else None
         if kept is None or kept[1]["state"][0] != WRITTEN:
             return None
         return self.values(self.segments.shards[kept[0]].compression).read(*kept, mapped)

@@ -6,7 +6,8 @@ from tastore._model.errors import TensorArrayError
 _INSTEAD = {
     "use replace": "To let the last write win, create the array with overwrite=True.",
     "use extend": "If that is several elements, use scatter or unstack.",
-    "ta[...]": "Ops do not count from the end.",
+    "written() lists": "To read an element again, create the array with clear_after_read=False.",
+    "[...]": "Ops do not count from the end.",
     "ta[indices]": "Get them one by one with read.",
     "out=": "Get it in parts with read or gather.",
     "identical_element_shapes": (

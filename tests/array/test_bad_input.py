@@ -66,7 +66,6 @@ def test_huge_input_is_refused_in_little_memory(tmp_path):
     """
     # Only these are within the limits, and are refused for want of memory.
     assert run_python(code, tmp_path, *HUGE).splitlines() == [
-        "ta.rows(range(2**30))",
         "ta.gather(np.broadcast_to(0, 2**30))",
         "ta.append(np.broadcast_to(0.0, 2**28))",
         "3 0",

@@ -145,14 +145,14 @@ def test_a_failed_dask_job_keeps_its_shards_for_the_next(s3):
 @pytest.fixture
 def publish_records(tmp_path):
     """Publish files in the layout of records, and return them. Shards are never looked into."""
-    tastore.create(tmp_path / "model", "int8").close()
-    manifest = (tmp_path / "model" / "attrs.arrow").read_bytes()
 
     def publish(path, fields, storage_options=None):
+        model = tmp_path / "-".join(fields)
+        tastore.records.create(model, dict.fromkeys(fields, "int8"), if_exists="open").close()
         group = {"consolidated_metadata": {"metadata": {field: {} for field in fields}}}
         root_files = {f"{field}/zarr.json": b"{}" for field in fields}
         root_files |= {"commits.log": b"tastore\n", "zarr.json": json.dumps(group).encode()}
-        root_files["attrs.arrow"] = manifest
+        root_files["attrs.arrow"] = (model / "attrs.arrow").read_bytes()
         files = dict(root_files)
         with assembling(path, "a" * 32, True, storage_options, fields) as site:
             for shard in range(2):

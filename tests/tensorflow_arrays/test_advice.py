@@ -11,7 +11,8 @@ tf = pytest.importorskip("tensorflow")
 from tastore.tensorflow import TensorArray  # noqa: E402
 
 LACKED = {name for name in dir(tastore.TensorArray) if not hasattr(TensorArray, name)}
-LACKED -= {"index", "shape", "rows", "clear_after_read"}  # Also plain words, or an argument.
+# Also plain words, or an argument.
+LACKED -= {"index", "shape", "rows", "written", "parts", "clear_after_read"}
 
 
 def floats(size=2, **options):
@@ -51,7 +52,7 @@ def test_advice_names_nothing_that_the_class_lacks(op, advice):
         op()
     message = re.sub(r"/\S+", "", str(caught.value))
     assert not LACKED.intersection(re.findall(r"\w+", message))
-    assert "ta[" not in message and "out=" not in message
+    assert "ta[" not in message and "out=" not in message and "written(" not in message
 
 
 def test_a_running_graph_gives_the_same_advice():

@@ -76,14 +76,14 @@ class Drained:
     """Values that have been read to their end: the last block in memory, the others in a spool."""
 
     def __init__(
-        self, dtype: DType, where: str, folder: str | None, block_bytes: int = BLOCK_BYTES
+        self, dtype: DType, where: str, folder: str | None, block_bytes: int | None = None
     ) -> None:
         self._dtype, self._where, self._folder = dtype, where, folder
         self._spool: Spool | None = None
         self._spooled: list[_SpooledBlock] = []
         self._starts = [0]  # The first position of each spooled block, and of the last block.
         self._last: list[Array] = []
-        self._last_bytes, self._block_bytes = 0, block_bytes
+        self._last_bytes, self._block_bytes = 0, block_bytes or BLOCK_BYTES
         self._positions: dict[Shape, int] = {}
         self._cached_shapes: tuple[int, list[Shape]] = (-1, [])
 

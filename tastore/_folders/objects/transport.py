@@ -38,6 +38,8 @@ _SLOWEST_COPY_BYTES_PER_SECOND = 2**20
 # An address that takes no connection is most often a wrong one, which should not take minutes to
 # find out. Only a client that has written there, and so has an upload to lose, waits for it.
 _UNREACHABLE_SECONDS = 5
+# A Ctrl-C that comes just before a wait begins does not end it.
+_SIGNAL_CHECK_SECONDS = 0.25
 _LABEL = "tastore"  # The name of the metadata that holds an object's label.
 _jitter = random.SystemRandom()  # It leaves the user's seeded generator alone.
 
@@ -72,8 +74,11 @@ class Client:
         threads = ThreadPoolExecutor(_CONCURRENT_CALLS, "tastore-request")
         try:
             futures = [threads.submit(self._persist, call, given_up) for call in calls]
-            for future in wait(futures, return_when=FIRST_EXCEPTION).done:
-                future.result()
+            pending = set(futures)
+            while pending:
+                done, pending = wait(pending, _SIGNAL_CHECK_SECONDS, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
             return [future.result() for future in futures]
         finally:
             given_up.set()

@@ -1,6 +1,6 @@
 """Time records, keys, rings and row_batches beside their peers, and compare with the targets.
 
-python tests/benchmarks/records.py  # It needs lmdb, torchrl and tensordict.
+python tests/benchmarks/records.py  # It needs the extra "bench".
 """
 
 import argparse

@@ -278,6 +278,17 @@ def test_every_way_of_reading_notices_a_damaged_value(form, path):
             read(records.open(path).select("value") if place != path else tastore.open(path))
 
 
+@pytest.mark.parametrize("shape", [[2**18], [None]], ids=["stacked", "ragged"])
+def test_damage_is_noticed_in_a_value_that_is_hashed_piece_by_piece(shape, path):
+    rows = np.random.default_rng(0).random((3, 2**18), np.float32)
+    with tastore.create(path, "float32", element_shape=shape) as ta:
+        ta.extend(rows)
+    flip_last_bit(next(path.glob("c.*")), rows[1, :64].tobytes())
+    for read in (lambda ta: ta[1], lambda ta: ta.concat(), lambda ta: list(ta.batches(2))):
+        with pytest.raises(tastore.CorruptionError, match="Element 1 "):
+            read(tastore.open(path))
+
+
 @pytest.mark.parametrize("form", ALL_FORMS.values(), ids=ALL_FORMS)
 def test_after_a_reboot_only_damage_past_the_last_sync_passes_for_a_torn_tail(
     form, path, monkeypatch

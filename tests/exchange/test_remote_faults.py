@@ -132,7 +132,11 @@ def test_a_copy_on_the_server_gets_as_long_as_its_size_takes(s3, timeout):
 
 
 @pytest.mark.parametrize("step", ["c.0", "zarr.json"])  # One request, and several at once.
-def test_ctrl_c_ends_an_upload_that_is_waiting_out_an_outage(s3, step):
+def test_ctrl_c_ends_an_upload_that_is_waiting_out_an_outage(s3, step, request):
+    # A job that a shell puts in the background starts with the signal ignored.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+
     def is_fatal(method, path):
         if path.endswith(step) and sum(one.path == path for one in s3.requests) == 2:
             os.kill(os.getpid(), signal.SIGINT)

@@ -102,7 +102,7 @@ class LocalFolder:
     def sync_files(self, files: Sequence[Descriptor]) -> None:
         """Make the contents of those files survive power loss."""
         if self.durable:
-            for file in files if len(files) > 2 else ():
+            for file in files if len(files) > 1 else ():
                 system.start_sync(file)
             for file in files:
                 system.sync(file, False)

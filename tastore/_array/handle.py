@@ -19,7 +19,7 @@ from tastore._model.errors import (
     TensorArrayError,
     UnimplementedError,
 )
-from tastore._model.locations import StorageOptions, is_url, local_location
+from tastore._model.locations import StorageOptions, is_url, local_location, public_path
 from tastore._model.shapes import PartialShape, Shape, compatible, merge
 from tastore._publish.lifecycle import delete_array
 from tastore._publish.scratch import Scratch
@@ -95,7 +95,7 @@ class Handle:
         if (link := self.link) is None:
             return None
         field = self.location.removeprefix(link.folder.location)
-        return [one + field if is_url(one) else Path(one + field) for one in link.part_locations()]
+        return [public_path(one + field) for one in link.part_locations()]
 
     def check_is_zarr(self) -> None:
         if self.version is not None:

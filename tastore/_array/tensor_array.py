@@ -30,7 +30,7 @@ from tastore._model.errors import (
     TensorArrayError,
 )
 from tastore._model.indices import BLOCK_ELEMENTS, Block, Indices, elements_of
-from tastore._model.locations import PathLike, StorageOptions, is_url
+from tastore._model.locations import PathLike, StorageOptions, public_path
 from tastore._model.shapes import PartialShape, Shape, as_partial_shape
 from tastore._rules.arguments import as_indices, as_int, as_ints, as_one_or_more, as_text
 
@@ -126,8 +126,7 @@ class TensorArray:
     @property
     def path(self) -> Path | str:
         """The array's folder, as an absolute `Path`, or its URL."""
-        location = self._handle.location
-        return location if is_url(location) else Path(location)
+        return public_path(self._handle.location)
 
     @property
     def version(self) -> int | None:

@@ -7,7 +7,7 @@ from tastore._folders.folder import Folder
 from tastore._format.geometry import Geometry
 from tastore._format.manifest import Manifest, StoreManifest
 from tastore._model.dtypes import Array
-from tastore._model.entries import Entries, Header
+from tastore._model.entries import DAMAGED, Entries, Header
 from tastore._model.errors import CorruptionError
 from tastore._model.indices import Block
 
@@ -61,6 +61,14 @@ class ReadableView(Protocol):
     def fill_parts(self, entries: Entries, skips: Array | int, length: int, out: Array) -> None: ...
     def mapped_value(self, entry: Entries) -> Array: ...
     def damaged(self, entries: Entries) -> list[int]: ...
+
+
+def checked_entries(view: ReadableView, indices: Array, lenient: bool = False) -> Entries:
+    """If `lenient`, damage is a state and not an error."""
+    entries, states = view.look_up(indices)
+    if states & 1 << DAMAGED and not lenient:
+        raise view.entry_damage(int(indices[(entries["state"] == DAMAGED).argmax()]))
+    return entries
 
 
 class ReadableStore(Protocol):

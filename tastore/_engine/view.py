@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from tastore._engine.log import Log, Overtaken
+from tastore._engine.readable import checked_entries
 from tastore._format.log import SEALED
 from tastore._kernel import kernel
 from tastore._model.dtypes import Array
@@ -61,12 +62,7 @@ class View:
         self.log.check_not_overtaken(self.point)
         return found
 
-    def entries(self, indices: Array, lenient: bool = False) -> Entries:
-        """If `lenient`, damage is a state and not an error."""
-        entries, states = self.look_up(indices)
-        if states & 1 << DAMAGED and not lenient:
-            raise self.entry_damage(int(indices[(entries["state"] == DAMAGED).argmax()]))
-        return entries
+    entries = checked_entries
 
     def state(self, index: int) -> int:
         """Return one element's state, which may be DAMAGED."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from tastore._engine.readable import ReadableView
+from tastore._engine.readable import ReadableView, checked_entries
 from tastore._format.geometry import Geometry
 from tastore._format.link import Version
 from tastore._links.parts import PartError, Parts
@@ -99,11 +99,7 @@ class LinkView(ReadableView):
     def look_up(self, indices: Array) -> tuple[Entries, int]:
         return self._segments.look_up(indices)
 
-    def entries(self, indices: Array, lenient: bool = False) -> Entries:
-        entries, states = self.look_up(indices)
-        if states & 1 << DAMAGED and not lenient:
-            raise self.entry_damage(int(indices[(entries["state"] == DAMAGED).argmax()]))
-        return entries
+    entries = checked_entries
 
     def state(self, index: int) -> int:
         return int(self.look_up(np.array([min(index, self.size)]))[0]["state"][0])

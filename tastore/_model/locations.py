@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -93,3 +94,8 @@ def _file_url_path(url: str) -> str:
             # As `Path.as_uri` writes a name that is not UTF-8.
             return unquote(parts.path, errors="surrogateescape")
     raise InvalidArgumentError(f"{url!r:.200} is not of the form file:///absolute/path.")
+
+
+def public_path(location: str) -> Path | str:
+    """Return a location as users get it: a URL as it is, and a folder as a `Path`."""
+    return location if is_url(location) else Path(location)

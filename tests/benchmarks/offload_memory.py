@@ -15,6 +15,7 @@ import sys
 import time
 
 import torch
+from timing import report
 from torch.nn.functional import pad
 
 from tastore.torch import offload
@@ -79,10 +80,7 @@ def main():
         ),
         "The gradients' norms agree": math.isclose(*norms, rel_tol=1e-6),
     }
-    print()
-    for claim, holds in checks.items():
-        print(f"- {claim}: {'yes' if holds else 'NO'}")
-    return int(not all(checks.values()))
+    return report(checks)
 
 
 if __name__ == "__main__":

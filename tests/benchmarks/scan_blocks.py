@@ -15,6 +15,7 @@ import sys
 import time
 
 import torch
+from timing import report
 from torch.nn.functional import pad
 
 import tastore
@@ -107,10 +108,7 @@ def main():
     claim = f"`block={BLOCKS[-1]}` takes at most {MAX_TIME_RATIO} times as long"
     checks = {f"In a {name} pass, {claim}": worst[name] <= MAX_TIME_RATIO for name in PASSES}
     checks["The gradients' norms agree"] = norms_agree
-    print()
-    for claim, holds in checks.items():
-        print(f"- {claim}: {'yes' if holds else 'NO'}")
-    return int(not all(checks.values()))
+    return report(checks)
 
 
 if __name__ == "__main__":

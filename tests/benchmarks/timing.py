@@ -26,3 +26,11 @@ def evict(folder, but=()):
             with file.open("rb") as stream:
                 os.fsync(stream.fileno())
                 os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def report(checks):
+    """Print whether each claim holds, and return the exit status."""
+    print()
+    for claim, holds in checks.items():
+        print(f"- {claim}: {'yes' if holds else 'NO'}")
+    return int(not all(checks.values()))

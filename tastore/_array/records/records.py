@@ -21,7 +21,7 @@ from tastore._model.dtypes import Array
 from tastore._model.errors import DTypeError, InvalidArgumentError, TensorArrayError
 from tastore._model.fields import Field
 from tastore._model.indices import Indices
-from tastore._model.locations import StorageOptions, is_url
+from tastore._model.locations import StorageOptions, public_path
 from tastore._rules.arguments import as_indices, as_int, as_one_or_more
 
 if TYPE_CHECKING:
@@ -81,8 +81,7 @@ class Records:
     @property
     def path(self) -> Path | str:
         """The folder, as an absolute `Path`, or its URL."""
-        location = self._handle.location
-        return location if is_url(location) else Path(location)
+        return public_path(self._handle.location)
 
     @property
     def version(self) -> int | None:

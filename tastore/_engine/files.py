@@ -18,6 +18,7 @@ from tastore._format.geometry import ZARR_ENTRY_BYTES, Geometry, index_name
 from tastore._format.index import IndexFormat
 from tastore._format.notes import ListedShards
 from tastore._model.dtypes import Array
+from tastore._model.indices import groups
 from tastore._platform import system
 from tastore._platform.pools import (
     DESCRIPTORS,
@@ -179,7 +180,7 @@ class Indexes(Cache[int, IndexFile]):
 
     def prepare(self, indices: Array) -> None:
         """Ask for the index files that a batch needs all at once, and not one after another."""
-        shards = np.unique(indices // self._per_shard).tolist()
+        shards = [shard for shard, _ in groups(indices // self._per_shard)]
         lacking = [shard for shard in shards if shard not in self and shard in self._listed]
         if len(lacking) > 1:
             self._load(lacking[: min(_PREPARED_INDEXES, descriptor_limit())])

@@ -28,6 +28,7 @@ from tastore._platform import system
 from tastore._platform.system import Descriptor
 
 _REMEMBERED_LOGS = 8
+_RESIDENT_LOG_BYTES = 64 * 2**20  # The pages of a longer log are dropped after each shard.
 
 
 def flush(view: View) -> None:
@@ -77,21 +78,21 @@ def _apply_column(view: View, folder: LocalFolder) -> None:
 def _apply_shards(view: View, folder: LocalFolder) -> Iterator[Descriptor]:
     """Yield each file that has been changed in place."""
     for shard in view.logged_shards():
-        entries = view.entries(view.geometry.shard_indices(shard), lenient=True)
-        is_logged = view.is_logged(entries)
+        entries, is_logged = view.entries_with_origin(view.geometry.shard_indices(shard))
         if holds_bytes(view.geometry, entries).any() or (entries["state"] == DAMAGED).any():
             yield _apply_to_shard(view, shard, entries, is_logged)
         else:
             remove_shard(folder, view.geometry.shard_name(shard))
-        yield from _apply_to_index(view, folder, shard, entries[is_logged])
-        system.drop_pages(view.log.kernel.data)
+        yield from _apply_to_index(view, folder, shard, entries.compress(is_logged))
+        if view.point.end > _RESIDENT_LOG_BYTES:
+            system.drop_pages(view.log.kernel.data)
 
 
 def _apply_to_shard(view: View, shard: int, entries: Entries, is_logged: Array) -> Descriptor:
     geometry, file = view.geometry, view.column.writers.open(shard)
     # First, since on a full disk the values below may need the room.
     free_unused(file, geometry, entries, is_logged & (entries["state"] != WRITTEN))
-    in_log = entries[(entries["offset"] < 0) & geometry.slotted]
+    in_log = entries.compress((entries["offset"] < 0) & geometry.slotted)
     for span in spans(in_log["length"]):
         moved = in_log[span]
         values = np.zeros((len(moved), geometry.nbytes), np.uint8)

@@ -20,7 +20,7 @@ from tastore._format.log import (
     flags_of,
     is_intact_head,
 )
-from tastore._format.manifest import StoreManifest
+from tastore._format.manifest import RecordsManifest, StoreManifest
 from tastore._format.notes import (
     MALFORMED,
     decode_base,
@@ -47,6 +47,8 @@ _MOST_BACKLOGS = 8
 # Room for a flush's small files, and at most this much for the entries of one `clear`.
 _FLUSH_ROOM, _CLEARING_ROOM = 16 * 2**10, 2 * 2**20
 _FLAG_BITS = 15 << 16
+# Up to this size, writing a value to the log and later to its slot costs less than a call to write.
+_DEFERRED_BYTES = 1024
 
 
 class Overtaken(Exception):
@@ -68,9 +70,7 @@ class Log:
         self._words = file.data.data[: record.end // 8 * 8].cast("Q")
         self._sync_word = sync_word(record)
         self._is_local = isinstance(folder, LocalFolder)
-        self.start = kernel.Point(
-            record.end, record.checksum, record.size, record.appended, 0, 0, 0
-        )
+        self.start = kernel.Point(record.end, record.checksum, record.size, record.appended)
         self.kernel = kernel.Log(
             file.data,
             file.size,
@@ -79,6 +79,7 @@ class Log:
             self.format.widths,
             self.start,
         )
+        self.expect_syncs(False)
         if isinstance(folder, LocalFolder) and folder.writable:
             self.kernel.overwrites_in_place = system.overwrites_in_place(folder.location)
         # After a reboot, a power cut may have kept any part of what was not synced.
@@ -226,11 +227,13 @@ class Log:
 
     def _sweep(self, point: kernel.Point) -> int:
         """Weigh the entries that a flush would go through, as a backlog."""
-        columns = [self.column(n, h.element_shape) for n, h in enumerate(self.headers_at(point))]
         return _ENTRY_BACKLOG * sum(
             min(point.size, len(column.kernel.logged_shards()) * column.geometry.per_shard)
-            for column in columns
+            for column in self._columns_at(point)
         )
+
+    def _columns_at(self, point: kernel.Point) -> list[Column]:
+        return [self.column(n, h.element_shape) for n, h in enumerate(self.headers_at(point))]
 
     def is_ready_for_op(self, point: kernel.Point) -> bool:
         """Tell whether there is nothing to finish, to flush or to reserve first."""
@@ -238,20 +241,23 @@ class Log:
         is_unsettled = words[HEAD] & _FLAG_BITS or words[INTENT] or self.from_other_boot
         return not (is_unsettled or point.end >= self.file.roomy_until or self.is_flush_due(point))
 
+    def expect_syncs(self, are_frequent: bool) -> None:
+        """Keep small appended values in the log where that saves writes, or syncs of shards."""
+        pays = are_frequent or len(self.format.widths) > 1
+        self.kernel.deferred_bytes = _DEFERRED_BYTES if pays else 0
+
     def writer(
-        self,
-        column: Column,
-        point: kernel.Point,
-        lock: FolderLock,
-        shapes: set[Shape],
-        index_limit: int,
+        self, point: kernel.Point, lock: FolderLock, shapes: Sequence[set[Shape]], index_limit: int
     ) -> kernel.Writer:
         """Return the kernel's own way to write one element, for as long as `is_ready_for_op`."""
+        records = self.manifest if isinstance(self.manifest, RecordsManifest) else None
         return kernel.Writer(
-            column=column.kernel,
+            columns=tuple(column.kernel for column in self._columns_at(point)),
+            names=tuple(records.fields) if records else None,
+            shapes=tuple(shapes),
             lock=lock,
             log_files=self.file.descriptors,
-            shapes=shapes,
+            capacity=(records.capacity or 0) if records else 0,
             notes_at=point.notes_at,
             index_limit=index_limit,
             end_limit=self.file.roomy_until,
@@ -285,17 +291,22 @@ class Log:
 
     def keep_room(self, point: kernel.Point) -> None:
         """Reserve what a flush needs, and what clearing the elements needs."""
-        needs: dict[object, int] = {}
-        for number, header in enumerate(self.headers_at(point)):
-            column = self.column(number, header.element_shape)
-            needs |= {(number, shard): column.index_room for shard in column.unlisted_shards()}
+        columns = self._columns_at(point)
+        needs: dict[object, int] = {
+            (column.number, shard): column.index_room
+            for column in columns
+            for shard in column.unlisted_shards()
+        }
         clearing = self.most_written(point) * sum(
             kind.itemsize for kind in self.format.entry_dtypes
         )
         if self.manifest.columns[0].is_gradient:  # One of those is dropped whole.
             clearing = 0
         self.file.roomy_until = 0
-        flushing = _FLUSH_ROOM * len(self.format.widths)
+        slots = [column.geometry.nbytes for column in columns if column.geometry.slotted]
+        # Appended values that wait in the log have no disk space in their shards yet.
+        deferred = (point.size - self.start.size) * sum(n for n in slots if n <= _DEFERRED_BYTES)
+        flushing = _FLUSH_ROOM * len(columns) + min(deferred, point.logged)
         self.file.keep_room(needs | {None: flushing + min(clearing, _CLEARING_ROOM)}, point.end)
 
     def release_room(self, point: kernel.Point) -> None:

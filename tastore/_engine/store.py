@@ -2,7 +2,7 @@
 
 import dataclasses
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -101,9 +101,7 @@ class Store:
         is_static = not isinstance(self.folder, LocalFolder)
         if (stamp, view.point) != known_stamp or (stamp is None and not is_static):
             manifest = find_manifest(self.folder)
-            if (
-                manifest.uuid != self.manifest.uuid
-            ):  # The folder was removed by hand, and made anew.
+            if manifest.uuid != self.manifest.uuid:  # Removed by hand, and made anew.
                 raise gone(self.folder.location)
             self._known_attrs = (stamp, view.point), (attrs := manifest.attrs)
         return attrs
@@ -132,9 +130,9 @@ class Store:
         except OSError as error:
             raise self._error(error) from None
 
-    def quick_writer(self, view: View, shapes: set[Shape], index_limit: int) -> QuickWrite:
-        """Return the kernel's write of one raw value. It gives None for what needs `change`."""
-        return view.log.writer(view.column, view.point, self._lock, shapes, index_limit).write
+    def quick_writer(self, view: View, shapes: Sequence[set[Shape]], index_limit: int) -> QuickWrite:
+        """Return the kernel's write of one raw element or record; None from it means: `change`."""
+        return view.log.writer(view.point, self._lock, shapes, index_limit).write
 
     def flush(self) -> None:
         self.change_to_free(lambda view: view.is_flushed or self._flush(view))

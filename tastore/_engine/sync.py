@@ -31,6 +31,7 @@ def sync(view: View) -> None:
     shards = {(c.column.number, shard) for c in view.columns() for shard in _shards_since(c, start)}
     if log.anchored_shards is not None:  # A handle that syncs twice will do so again.
         log.file.pad()
+        log.expect_syncs(stop - start <= _FEW_RECORDS_BYTES)
     log.set_head(view.point, SYNCING)
     sync_in_groups(folder, chain(_shard_files(view, sorted(shards)), [log.file.descriptor()]))
     if log.anchored_shards is None or not shards <= log.anchored_shards:
@@ -71,8 +72,9 @@ def sync_in_groups(folder: LocalFolder, files: Iterable[Descriptor]) -> None:
 def _shards_since(view: View, start: int) -> list[int]:
     if view.point.end - start > _FEW_RECORDS_BYTES:  # Syncing a clean file is quicker than looking.
         return view.logged_shards()
-    indices = view.log.entries_between(view.column.number, start, view.point.end)["index"]
-    return list((indices // view.geometry.per_shard).tolist())
+    entries = view.log.entries_between(view.column.number, start, view.point.end)
+    places = entries[["index", "offset"]].tolist()
+    return [index // view.geometry.per_shard for index, offset in places if offset > 0]
 
 
 def _sync_folders(view: View) -> None:
@@ -98,8 +100,8 @@ def _rewritten_shards(view: View, has_failed: bool) -> Iterator[Descriptor]:
 
 
 def _write_values_again(view: View, shard: int, file: Descriptor, has_failed: bool) -> None:
-    entries = view.shard_entries(shard, lenient=True)
-    entries = entries[view.is_logged(entries) & (entries["offset"] > 0) & (entries["length"] > 0)]
+    entries, is_logged = view.entries_with_origin(view.geometry.shard_indices(shard))
+    entries = entries[is_logged & (entries["offset"] > 0) & (entries["length"] > 0)]
     prefix = view.geometry.prefix_bytes
     for offset, length in entries[["offset", "length"]].tolist():
         if prefix:  # No checksum covers it, so a power cut may have kept the value without it.

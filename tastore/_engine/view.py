@@ -70,12 +70,16 @@ class View:
         self.log.check_not_overtaken(self.point)
         return state
 
-    def is_logged(self, entries: Entries) -> Array:
-        """Tell which of these elements have been changed since the last flush."""
-        return self.column.kernel.in_log(self.point, entries["index"].copy())
+    def entries_with_origin(self, indices: Array) -> tuple[Entries, Array]:
+        """Return entries, damaged ones too, and for each whether it comes from the log."""
+        entries, _ = self.column.kernel.entries(
+            self.point, indices, is_logged := np.empty(len(indices), bool)
+        )
+        self.log.check_not_overtaken(self.point)
+        return entries, is_logged
 
     def entry_damage(self, index: int) -> CorruptionError:
-        if self.column.kernel.in_log(self.point, np.array([index]))[0]:
+        if self.entries_with_origin(np.array([index]))[1][0]:
             file = self.log.file
             return damage(file.folder.location, file.name, "has no usable entry for it", index)
         return self.column.entry_damage(index)

@@ -1,6 +1,8 @@
 /* The Column type: one field's geometry and open files, as the other files need them. */
 #include "kernel.h"
 
+enum { RECENT_SHARDS = 256 };
+
 bool is_entry_vector(const Column *column, PyObject *object) {
     return is_plain_array(object) && PyArray_NDIM((PyArrayObject *)object) == 1 &&
            PyArray_ITEMSIZE((PyArrayObject *)object) == column->entry_bytes;
@@ -66,18 +68,20 @@ static void column_dealloc(Column *column) {
     PyObject_Free(column);
 }
 
-static bool are_point_and_indices(PyObject *const *args, Py_ssize_t count) {
-    return count == 2 && Py_IS_TYPE(args[0], &PointType) && is_int64_vector(args[1]);
-}
-
 static PyObject *column_entries(Column *column, PyObject *const *args, Py_ssize_t count) {
-    if (!are_point_and_indices(args, count)) return misuse();
+    if (count < 2 || count > 3 || !Py_IS_TYPE(args[0], &PointType) || !is_int64_vector(args[1]))
+        return misuse();
     PyArrayObject *indices = (PyArrayObject *)args[1];
+    PyArrayObject *in_log = count == 3 ? (PyArrayObject *)args[2] : NULL;
+    if (in_log && !(is_plain_array(args[2]) && PyArray_ISWRITEABLE(in_log) &&
+                    PyArray_NBYTES(in_log) == PyArray_SIZE(indices)))
+        return misuse();
     PyObject *entries = PyArray_Empty(1, PyArray_DIMS(indices),
                                       (PyArray_Descr *)Py_NewRef(column->entry_dtype), 0);
     unsigned states;
     if (entries && look_up(column, (Point *)args[0], PyArray_DATA(indices), PyArray_SIZE(indices),
-                           args[1], PyArray_DATA((PyArrayObject *)entries), &states))
+                           args[1], PyArray_DATA((PyArrayObject *)entries), &states,
+                           in_log ? PyArray_DATA(in_log) : NULL))
         return Py_BuildValue("NI", entries, states);
     Py_XDECREF(entries);
     return NULL;
@@ -89,31 +93,21 @@ static PyObject *column_state(Column *column, PyObject *const *args, Py_ssize_t 
         return misuse();
     AnyEntry any;
     unsigned states;
-    if (!look_up(column, (Point *)args[0], &index, 1, NULL, any.room, &states)) return NULL;
+    if (!look_up(column, (Point *)args[0], &index, 1, NULL, any.room, &states, NULL)) return NULL;
     return PyLong_FromLong(any.entry.state);
-}
-
-static PyObject *column_in_log(Column *column, PyObject *const *args, Py_ssize_t count) {
-    if (!are_point_and_indices(args, count)) return misuse();
-    PyArrayObject *indices = (PyArrayObject *)args[1];
-    PyObject *result = PyArray_SimpleNew(1, PyArray_DIMS(indices), NPY_BOOL);
-    for (npy_intp k = 0; result && k < PyArray_SIZE(indices); k++)
-        PyArray_BYTES((PyArrayObject *)result)[k] =
-            0 < overlay_find(&column->log->overlay, column->number,
-                             ((int64_t *)PyArray_DATA(indices))[k], column->entry_bytes,
-                             ((Point *)args[0])->at.end);
-    return result;
 }
 
 static PyObject *column_logged_shards(Column *column, PyObject *unused) {
     const Overlay *overlay = &column->log->overlay;
-    int64_t added = -1, first, last;
+    int64_t added[RECENT_SHARDS], first, last;
+    memset(added, -1, sizeof added);
     for (; column->noted_nodes < overlay->node_count; column->noted_nodes++) {
         if (!node_covers(overlay->nodes + column->noted_nodes, column->number, &first, &last))
             continue;
         for (int64_t shard = first >> column->shard_bits; shard <= last >> column->shard_bits;
-             added = shard++) {
-            if (shard == added) continue;
+             shard++) {
+            if (added[shard % RECENT_SHARDS] == shard) continue;
+            added[shard % RECENT_SHARDS] = shard;
             PyObject *number = PyLong_FromLongLong(shard);
             int failed = !number || PySet_Add(column->logged_shards, number);
             Py_XDECREF(number);
@@ -125,7 +119,7 @@ static PyObject *column_logged_shards(Column *column, PyObject *unused) {
 
 #define FAST(name) {#name, (PyCFunction)(void (*)(void))column_##name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {
-    FAST(entries), FAST(state), FAST(in_log), FAST(copy), FAST(read),
+    FAST(entries), FAST(state), FAST(copy), FAST(read),
     {"logged_shards", (PyCFunction)column_logged_shards, METH_NOARGS, NULL},
     {0}};
 

@@ -53,7 +53,8 @@ static bool add(Outbox *box, const char *data, int64_t length, uint64_t *checksu
     return true;
 }
 
-/* Records wait in `pending`. The last one stays open until it is known whether the op goes on. */
+/* Records wait in `pending`, with their logged values if those are small, so that a small op is one
+ * write. The last record stays open until it is known whether the op goes on. */
 typedef struct {
     PyObject_HEAD
     Log *log;
@@ -62,8 +63,9 @@ typedef struct {
     uint64_t checksum;
     char *pending;
     int64_t used, room, open_at; /* open_at is -1 if no record is open. */
+    int64_t checksum_at;         /* Of the open record. */
     RecordHeader open;
-    int64_t logged_bytes; /* Of the values that follow the open record. */
+    int64_t logged_bytes; /* Of the open record's values that have gone straight to the file. */
     int64_t lowest, highest;
 } Commit;
 
@@ -76,16 +78,16 @@ static bool write_pending(Commit *commit) {
 
 static void seal_record(Commit *commit) {
     char *record = commit->pending + commit->open_at;
-    int64_t length = commit->used - commit->open_at;
-    commit->open.length = (uint64_t)(length + commit->logged_bytes);
+    commit->open.length = (uint64_t)(commit->used - commit->open_at + commit->logged_bytes);
     memcpy(record, &commit->open, (size_t)commit->log->header_bytes);
-    commit->checksum = hasher->whole(record, (size_t)(length - CHECKSUM_BYTES), commit->checksum);
-    memcpy(record + length - CHECKSUM_BYTES, &commit->checksum, CHECKSUM_BYTES);
+    commit->checksum =
+        hasher->whole(record, (size_t)(commit->checksum_at - commit->open_at), commit->checksum);
+    memcpy(commit->pending + commit->checksum_at, &commit->checksum, CHECKSUM_BYTES);
     commit->open_at = -1;
 }
 
-/* Start a record, and return the room for its notes or entries. */
-static char *open_record(Commit *commit, int column, int64_t bytes) {
+/* Start a record, and return the room for its notes or entries. Values may follow in `spare`. */
+static char *open_record(Commit *commit, int column, int64_t bytes, int64_t spare) {
     if (commit->open_at >= 0) {
         commit->open.flags |= CONTINUES;
         seal_record(commit);
@@ -93,8 +95,8 @@ static char *open_record(Commit *commit, int column, int64_t bytes) {
             return NULL;
     }
     int64_t needed = commit->used + commit->log->header_bytes + bytes + CHECKSUM_BYTES;
-    if (needed > commit->room) {
-        int64_t room = MOST(512, needed + needed / 2);
+    if (needed + spare > commit->room) {
+        int64_t room = MOST(1000, (needed + spare) * 3 / 2);
         char *pending = realloc(commit->pending, (size_t)room);
         if (!pending) return PyErr_NoMemory(), NULL;
         commit->pending = pending;
@@ -103,6 +105,7 @@ static char *open_record(Commit *commit, int column, int64_t bytes) {
     commit->open = (RecordHeader){.flags = (uint32_t)column << COLUMN_SHIFT};
     commit->open_at = commit->used;
     commit->used = needed;
+    commit->checksum_at = needed - CHECKSUM_BYTES;
     return commit->pending + commit->open_at + commit->log->header_bytes;
 }
 
@@ -215,22 +218,43 @@ static void allocate_ahead(Column *column, const OpenShard *shard, const Entry *
     allocate(shard->file, entry->offset, entry->length + ahead);
 }
 
-/* `entries` are the elements' present ones, and become their new ones. */
+/* Tell whether values go into the log whatever their elements' states: in a ring, where every slot
+ * below the size is taken, and for one small appended value, which then needs no write of its own. */
+bool goes_to_log(const Column *column, int64_t count, int64_t highest) {
+    const Progress *at = &column->log->point->at;
+    if (!column->slotted || !column->element_bytes) return false;
+    if (highest < at->size) return at->appended > 0;
+    return count == 1 && highest == at->size && column->element_bytes <= column->log->deferred_bytes;
+}
+
+static bool has_small_values(const Column *column, int64_t count) {
+    return column->slotted && count * column->element_bytes <= CHUNK_BYTES;
+}
+
+/* `entries` are the elements' present ones, or only their indices if `all_to_log`, and become
+ * their new ones. */
 static bool write_values(Commit *commit, Column *column, const Values *values, char *entries,
-                         int64_t count, Outbox *box) {
+                         int64_t count, bool all_to_log, Outbox *box) {
     OpenShard shard = {-1, NULL};
     bool ok = true;
     for (int64_t k = 0; ok && k < count; k++) {
         Entry *entry = entry_at(column, entries, k);
         /* A slot that the log names may still hold a value that a power cut would bring back. */
-        bool is_taken = column->slotted && (entry->state == WRITTEN || entry->state == DAMAGED ||
-                                            overlay_find(&commit->log->overlay, column->number,
-                                                         entry->index, 0, INT64_MAX));
+        bool to_log = all_to_log ||
+                      (column->slotted && (entry->state == WRITTEN || entry->state == DAMAGED ||
+                                           overlay_find(&commit->log->overlay, column->number,
+                                                        entry->index, 0, INT64_MAX)));
         if (!column->slotted) commit->open.freed += entry->length;
         const char *data = describe(column, values, k, entry);
         if (!data) {
             ok = misuse();
-        } else if (entry->length && is_taken) {
+        } else if (entry->length && to_log && has_small_values(column, count)) {
+            char *copy = memcpy(commit->pending + commit->used, data, entry->length);
+            entry->checksum = hasher->whole(copy, entry->length, 0);
+            entry->offset = -(commit->start + commit->used);
+            commit->used += entry->length;
+            continue;
+        } else if (entry->length && to_log) {
             entry->offset = -(commit->start + commit->used + commit->logged_bytes);
             commit->logged_bytes += entry->length;
             ok = seek(box, commit->file, -entry->offset);
@@ -248,19 +272,31 @@ static bool write_values(Commit *commit, Column *column, const Values *values, c
 
 static bool put(Commit *commit, Column *column, const int64_t *indices, int64_t count,
                 const Values *values) {
-    char *entries = open_record(commit, column->number, count * column->entry_bytes);
+    int64_t spare = has_small_values(column, count) ? count * column->element_bytes : 0, highest = -1;
+    char *entries = open_record(commit, column->number, count * column->entry_bytes, spare);
     if (!entries) return false;
     commit->open.entries = (uint32_t)count;
+    for (int64_t k = 0; k < count; k++) {
+        entry_at(column, entries, k)->index = indices[k];
+        highest = MOST(highest, indices[k]);
+    }
+    bool all_to_log = goes_to_log(column, count, highest);
     unsigned states;
     PyObject *point = Py_NewRef(commit->log->point);
-    bool ok = look_up(column, (Point *)point, indices, count, NULL, entries, &states);
+    bool ok = all_to_log || look_up(column, (Point *)point, indices, count, NULL, entries, &states, NULL);
     Py_DECREF(point);
     if (!ok || !declare_intent(commit, column, entries, count)) return false;
+    if (all_to_log && highest == commit->log->point->at.size) {
+        /* Opening a new shard reserves the room that the flush will need for its index. */
+        PyObject *file = from_table(column->writers, highest >> column->shard_bits);
+        if (!file) return false;
+        Py_DECREF(file);
+    }
 
     Outbox box = {.bytes = spare_bytes ? spare_bytes : aligned_alloc(4096, CHUNK_BYTES)};
     spare_bytes = NULL;
     if (!box.bytes) return PyErr_NoMemory(), false;
-    ok = write_values(commit, column, values, entries, count, &box);
+    ok = write_values(commit, column, values, entries, count, all_to_log, &box);
     Py_XDECREF(box.file);
     free(spare_bytes);
     spare_bytes = box.bytes;
@@ -299,7 +335,7 @@ static PyObject *commit_mark(Commit *commit, PyObject *const *args, Py_ssize_t a
     int64_t freed;
     if (!column || !is_entry_vector(column, args[1]) || !as_int64(args[2], &freed)) return misuse();
     PyArrayObject *given = (PyArrayObject *)args[1];
-    char *entries = open_record(commit, column->number, PyArray_NBYTES(given));
+    char *entries = open_record(commit, column->number, PyArray_NBYTES(given), 0);
     if (!entries) return NULL;
     memcpy(entries, PyArray_DATA(given), (size_t)PyArray_NBYTES(given));
     commit->open.entries = (uint32_t)PyArray_SIZE(given);
@@ -310,7 +346,7 @@ static PyObject *commit_mark(Commit *commit, PyObject *const *args, Py_ssize_t a
 static bool finish(Commit *commit, int64_t size, uint64_t appended, const char *notes,
                    Py_ssize_t notes_bytes) {
     if (notes_bytes || commit->open_at < 0) {
-        char *room = open_record(commit, 0, notes_bytes);
+        char *room = open_record(commit, 0, notes_bytes, 0);
         if (!room) return false;
         memcpy(room, notes, (size_t)notes_bytes);
         commit->open.notes = (uint32_t)notes_bytes;
@@ -351,11 +387,17 @@ static Commit *begin(Log *log, PyObject *file) {
     return commit;
 }
 
-bool commit_one(Column *column, PyObject *log_file, int64_t index, PyObject *value) {
-    Progress at = column->log->point->at;
-    Commit *commit = begin(column->log, log_file);
-    bool ok = commit && put(commit, column, &index, 1, &(Values){.arrays = &value}) &&
-              finish(commit, MOST(at.size, index + 1), at.appended, "", 0);
+/* `columns` and `values` are tuples of one length. */
+bool commit_one(PyObject *columns, PyObject *log_file, int64_t index, PyObject *values,
+                uint64_t appended) {
+    Log *log = ((Column *)PyTuple_GET_ITEM(columns, 0))->log;
+    int64_t size = MOST(log->point->at.size, index + 1);
+    Commit *commit = begin(log, log_file);
+    bool ok = commit != NULL;
+    for (Py_ssize_t k = 0; ok && k < PyTuple_GET_SIZE(columns); k++)
+        ok = put(commit, (Column *)PyTuple_GET_ITEM(columns, k), &index, 1,
+                 &(Values){.arrays = PySequence_Fast_ITEMS(values) + k});
+    ok = ok && finish(commit, size, appended, "", 0);
     Py_XDECREF(commit);
     return ok;
 }

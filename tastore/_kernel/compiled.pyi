@@ -26,20 +26,12 @@ class Point:
     checksum: int  # Of the last record.
     size: int
     appended: int
-    entries: int  # How many have been logged so far,
-    freed: int  # and how many bytes of values they have made useless.
+    entries: int  # How many the log holds,
+    freed: int  # how many bytes of values they have made useless,
+    logged: int  # and how many bytes of values lie in the log itself.
     notes_at: int  # Where the last record with notes starts.
-    def __new__(
-        cls,
-        end: int,
-        checksum: int,
-        size: int,
-        appended: int,
-        entries: int,
-        freed: int,
-        notes_at: int,
-        /,
-    ) -> Point: ...
+    def __new__(cls, end: int, checksum: int, size: int, appended: int, /) -> Point:
+        """Describe a log that has no ops yet."""
 
 @final
 class Log:
@@ -49,6 +41,7 @@ class Log:
     point: Point  # The last that has been replayed.
     follows: bool  # Whether `follow` may trust the head, and replay up to it.
     overwrites_in_place: bool  # Whether a store to the map is sure to need no new disk space.
+    deferred_bytes: int  # A lone appended value up to this size waits in the log for a flush.
     known_head: int  # A head for which `point` is the last commit, or 0.
     def __new__(
         cls,
@@ -101,13 +94,13 @@ class Column:
         threads: int,
         open_files: int,  # The most that one call may hold.
     ) -> Column: ...
-    def entries(self, point: Point, indices: Array, /) -> tuple[Entries, int]:
-        """Look up int64 indices. Also return a mask with a bit for each state, and for OUTSIDE."""
+    def entries(self, point: Point, indices: Array, in_log: Array = ..., /) -> tuple[Entries, int]:
+        """Look up int64 indices. Also return a mask with a bit for each state, and for OUTSIDE.
+
+        `in_log` is filled with a bool for each index: whether its entry comes from the log.
+        """
 
     def state(self, point: Point, index: int, /) -> int: ...
-    def in_log(self, point: Point, indices: Array, /) -> Array:
-        """Tell for each index whether its entry comes from the log."""
-
     def logged_shards(self) -> set[int]:
         """Return the shards that the log names, as far as it has been replayed."""
 
@@ -151,15 +144,17 @@ class Commit:
 
 @final
 class Writer:
-    """Writes of one element to a raw column, each a whole op with its lock and its `Commit`."""
+    """Writes of one element or record to raw columns, each a whole op with its lock and `Commit`."""
 
     def __new__(
         cls,
         *,
-        column: Column,
+        columns: tuple[Column, ...],
+        names: tuple[str, ...] | None,  # A record is a dict with these keys. None for an array.
+        shapes: tuple[set[Shape], ...],  # For each column, those that a ragged value may have.
         lock: FolderLock,
         log_files: dict[None, Descriptor],
-        shapes: set[Shape],  # Those that a ragged value may have.
+        capacity: int,  # 0 unless it is a ring.
         # It declines once the header has changed, and where one of these limits would be reached.
         notes_at: int,
         index_limit: int,  # For an index that makes the array grow.
@@ -168,7 +163,7 @@ class Writer:
         entry_backlog: int,
     ) -> Writer: ...
     def write(self, index: Any, value: Any, replacing: bool, /) -> int | None:
-        """Write a value, at the end if `index` is None, and return its index.
+        """Write a value, at the end if `index` is None, and return its index or a ring's count.
 
         Return None, having committed nothing, if anything needs a closer look: the arguments, the
         element's state, a busy lock, a file that is not open or fails, or an unsettled log.

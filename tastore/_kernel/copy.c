@@ -204,7 +204,7 @@ static PyObject *new_array(PyArray_Descr *dtype, int ndim, const npy_intp *dims)
 }
 
 /* A lookup and a copy in one call, for a batch so small that Python would be much of its cost. */
-static PyObject *read_stacked(Column *column, const Point *point, PyObject *indices) {
+static PyObject *read_stacked(Column *column, const Point *point, PyObject *indices, bool mapped) {
     npy_intp dims[1 + MAX_WIDTH] = {PyArray_SIZE((PyArrayObject *)indices)};
     if (!column->raw || column->ndim < 0 || !dims[0] || dims[0] > WAVE_PIECES ||
         dims[0] * column->element_bytes > SMALL_BATCH_BYTES)
@@ -214,12 +214,12 @@ static PyObject *read_stacked(Column *column, const Point *point, PyObject *indi
     PyObject *result = NULL, *failed = NULL;
     unsigned states;
     if (entries && look_up(column, point, PyArray_DATA((PyArrayObject *)indices), dims[0], indices,
-                           PyArray_DATA(entries), &states)) {
+                           PyArray_DATA(entries), &states, NULL)) {
         if (states != 1u << WRITTEN || log_is_leaving(column->log)) {
             result = Py_NewRef(Py_None);
         } else if ((result = new_array(column->dtype, 1 + column->ndim, dims))) {
             Targets targets = end_to_end(result);
-            failed = copy_all((Plan){.column = column, .mapped = true}, entries, &targets, true);
+            failed = copy_all((Plan){.column = column, .mapped = mapped}, entries, &targets, true);
             if (!failed || PyList_GET_SIZE(failed)) Py_SETREF(result, failed ? Py_NewRef(Py_None) : NULL);
         }
     }
@@ -258,7 +258,7 @@ static PyObject *read_one(Column *column, const Point *point, int64_t index, boo
     AnyEntry any;
     const Entry *entry = &any.entry;
     unsigned states;
-    if (!look_up(column, point, &index, 1, NULL, any.room, &states)) return NULL;
+    if (!look_up(column, point, &index, 1, NULL, any.room, &states, NULL)) return NULL;
     if (entry->state != WRITTEN) Py_RETURN_NONE;
 
     npy_intp dims[MAX_WIDTH];
@@ -290,9 +290,9 @@ PyObject *column_read(Column *column, PyObject *const *args, Py_ssize_t count) {
     Py_INCREF(point); /* Opening a file lets other threads run, and move the log on. */
     int64_t index;
     PyObject *result = NULL;
-    if (is_batch) result = read_stacked(column, point, args[0]);
-    else if (as_int64(args[0], &index))
-        result = read_one(column, point, index, count < 3 || args[2] == Py_True);
+    bool mapped = count < 3 || args[2] == Py_True;
+    if (is_batch) result = read_stacked(column, point, args[0], mapped);
+    else if (as_int64(args[0], &index)) result = read_one(column, point, index, mapped);
     Py_DECREF(point);
     if (result || !PyErr_ExceptionMatches(PyExc_OSError)) return result;
     PyErr_Clear(); /* Python meets it again, and names the array. */

@@ -91,12 +91,13 @@ PyObject *from_table(PyObject *table, int64_t key);
 
 /* overlay.c: where in the log each element's entries lie. Use it only with the GIL held. */
 
-enum { BLOCK_ENTRIES = 256 };
+enum { BLOCK_ENTRIES = 256, EVERY_COLUMN = 1 << 24 };
 
 typedef struct {
     uint64_t key;
     int64_t position;
     uint32_t earlier; /* The node that had this key before, counted from 1. */
+    uint32_t starts;  /* For EVERY_COLUMN: where in `starts` its columns are, counted from 1. */
 } Node;
 
 typedef struct {
@@ -107,11 +108,15 @@ typedef struct {
 typedef struct {
     Node *nodes;
     Slot *slots;
-    uint32_t node_count, node_room, key_count, slot_bits;
+    int64_t *starts; /* Where each column's entries begin, for the ops that change every column. */
+    uint32_t node_count, node_room, key_count, slot_bits, start_count, start_room;
+    uint64_t lone_columns; /* Bit n % 64 is set once column n has a node of its own. */
     bool has_blocks;
 } Overlay;
 
-bool overlay_add(Overlay *overlay, int column, int64_t index, bool is_block, int64_t position);
+bool overlay_add_start(Overlay *overlay, int64_t position);
+bool overlay_add(Overlay *overlay, int column, int64_t index, bool is_block, int64_t position,
+                 uint32_t starts);
 int64_t overlay_find(const Overlay *overlay, int column, int64_t index, int entry_bytes,
                      int64_t before);
 void overlay_prefetch_slot(const Overlay *overlay, int column, int64_t index);
@@ -125,7 +130,7 @@ typedef struct {
     unsigned long long checksum;
     long long size;
     unsigned long long appended;
-    long long entries, freed, notes_at;
+    long long entries, freed, logged, notes_at;
 } Progress;
 
 typedef struct {
@@ -139,6 +144,7 @@ typedef struct Log {
     long long readable; /* Touching the map past this may be a SIGBUS. */
     bool is_mapped;
     char follows, overwrites_in_place;
+    long long deferred_bytes;
     unsigned long long known_head;
     Point *point;
     int header_bytes, column_count, *entry_bytes;
@@ -180,7 +186,7 @@ typedef struct {
 extern PyTypeObject ColumnType;
 int64_t entry_value_bytes(const Column *column, const Entry *entry);
 bool look_up(Column *column, const Point *point, const int64_t *indices, int64_t count,
-             PyObject *batch, char *entries, unsigned *states);
+             PyObject *batch, char *entries, unsigned *states, npy_bool *in_log);
 bool is_entry_vector(const Column *column, PyObject *object);
 
 /* copy.c */
@@ -207,7 +213,9 @@ int fetch_all(Piece *pieces, int64_t count, bool checked, int threads, bool *alw
 /* commit.c */
 
 extern PyTypeObject CommitType;
-bool commit_one(Column *column, PyObject *log_file, int64_t index, PyObject *value);
+bool goes_to_log(const Column *column, int64_t count, int64_t highest);
+bool commit_one(PyObject *columns, PyObject *log_file, int64_t index, PyObject *values,
+                uint64_t appended);
 
 /* writer.c */
 

@@ -1,7 +1,7 @@
 /* Replaying a log: checking its records, and noting their entries in the overlay. */
 #include "kernel.h"
 
-enum { LONG_REPLAY_BYTES = 1 << 20, RESIDENT_BYTES = 8 << 20 };
+enum { LONG_REPLAY_BYTES = 1 << 20, RESIDENT_BYTES = 8 << 20, AHEAD_ENTRIES = 8 };
 
 /* Point */
 
@@ -12,10 +12,8 @@ static Point *new_point(Progress at) {
 }
 
 static PyObject *point_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    Progress at;
-    if (!PyArg_ParseTuple(args, "LKLKLLL", &at.end, &at.checksum, &at.size, &at.appended,
-                          &at.entries, &at.freed, &at.notes_at))
-        return NULL;
+    Progress at = {0};
+    if (!PyArg_ParseTuple(args, "LKLK", &at.end, &at.checksum, &at.size, &at.appended)) return NULL;
     return at.end < FIRST_RECORD || at.size > MAX_SIZE ? misuse() : (PyObject *)new_point(at);
 }
 
@@ -23,7 +21,7 @@ static PyObject *point_new(PyTypeObject *type, PyObject *args, PyObject *keyword
 static PyMemberDef point_members[] = {
     MEMBER(end, T_LONGLONG),       MEMBER(checksum, T_ULONGLONG), MEMBER(size, T_LONGLONG),
     MEMBER(appended, T_ULONGLONG), MEMBER(entries, T_LONGLONG),   MEMBER(freed, T_LONGLONG),
-    MEMBER(notes_at, T_LONGLONG),  {0}};
+    MEMBER(logged, T_LONGLONG),    MEMBER(notes_at, T_LONGLONG),  {0}};
 
 PyTypeObject PointType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tastore._kernel.compiled.Point",
@@ -83,6 +81,7 @@ static Progress check_ops(const Log *log, const char *data, Progress done, int64
         at.checksum = stored;
         at.entries += record.header.entries;
         at.freed = LEAST(at.freed + (long long)LEAST(record.header.freed, 1ULL << 60), 1LL << 60);
+        at.logged += record.end - record.checksum_at - CHECKSUM_BYTES;
         if (ends_op) {
             if (record.header.size < needed_size || record.header.size > MAX_SIZE) break;
             needed_size = record.header.size;
@@ -102,18 +101,49 @@ static bool starts_block(const char *data, const Record *record, int64_t k, uint
     return true;
 }
 
+static bool has_same_indices(const char *data, const Record *record, const Record *other) {
+    if (record->header.entries != other->header.entries) return false;
+    for (int64_t k = 0; k < record->header.entries; k++)
+        if (index_at(data, record, k) != index_at(data, other, k)) return false;
+    return true;
+}
+
+/* If the op goes on to change the same elements in every other column, in order, note where each
+ * column's entries start, and move `*next` past those records. Return 1, 0 if not, or -1. */
+static int note_starts(Log *log, const char *data, const Record *first, int64_t end, int64_t *next) {
+    if (first->column || log->column_count == 1) return 0;
+    uint32_t count_before = log->overlay.start_count;
+    Record record = *first;
+    for (int column = 1; overlay_add_start(&log->overlay, record.entries_at); column++) {
+        if (column == log->column_count) return *next = record.end, 1;
+        if (!(record.header.flags & CONTINUES) || !frame(log, data, record.end, end, &record) ||
+            record.column != column || !has_same_indices(data, first, &record))
+            return log->overlay.start_count = count_before, 0;
+    }
+    return -1;
+}
+
 static bool note_entries(Log *log, const char *data, int64_t start, int64_t end) {
+    Overlay *overlay = &log->overlay;
     int64_t last_shed = start;
-    for (Record record; frame(log, data, start, end, &record); start = record.end) {
+    for (Record record; frame(log, data, start, end, &record);) {
+        uint32_t starts = overlay->start_count + 1;
+        start = record.end;
+        int is_shared = note_starts(log, data, &record, end, &start);
+        if (is_shared < 0) return false;
+        int owner = is_shared ? EVERY_COLUMN : record.column;
         for (int64_t k = 0; k < record.header.entries;) {
+            if (k + AHEAD_ENTRIES < record.header.entries)
+                overlay_prefetch_slot(overlay, record.column,
+                                      (int64_t)index_at(data, &record, k + AHEAD_ENTRIES));
             uint64_t index = LEAST(index_at(data, &record, k), MAX_SIZE);
             bool is_block = starts_block(data, &record, k, index);
-            int64_t position = record.entries_at + k * record.entry_bytes;
-            if (!overlay_add(&log->overlay, record.column, (int64_t)index, is_block, position))
+            int64_t position = record.entries_at + k * (is_shared ? 1 : record.entry_bytes);
+            if (!overlay_add(overlay, owner, (int64_t)index, is_block, position, is_shared * starts))
                 return false;
             k += is_block ? BLOCK_ENTRIES : 1;
         }
-        shed_pages(log, data, record.end, &last_shed);
+        shed_pages(log, data, start, &last_shed);
     }
     return true;
 }
@@ -208,6 +238,7 @@ static void log_dealloc(Log *log) {
     free(log->entry_bytes);
     free(log->overlay.nodes);
     free(log->overlay.slots);
+    free(log->overlay.starts);
     Py_TYPE(log)->tp_free(log);
 }
 
@@ -239,6 +270,7 @@ static PyMemberDef log_members[] = {
     {"point", T_OBJECT, offsetof(Log, point), READONLY, NULL},
     {"follows", T_BOOL, offsetof(Log, follows), 0, NULL},
     {"overwrites_in_place", T_BOOL, offsetof(Log, overwrites_in_place), 0, NULL},
+    {"deferred_bytes", T_LONGLONG, offsetof(Log, deferred_bytes), 0, NULL},
     {"known_head", T_ULONGLONG, offsetof(Log, known_head), 0, NULL},
     {0}};
 

@@ -175,14 +175,17 @@ static void find_in_log(const Column *column, const Point *point, const int64_t 
     for (int64_t k = 0; k < count; k++) overlay_prefetch_slot(overlay, column->number, indices[k]);
     for (int64_t k = 0; k < count; k++)
         overlay_prefetch_entry(overlay, column->number, indices[k], PyArray_DATA(column->log->data));
-    for (int64_t k = 0; k < count; k++)
+    for (int64_t k = 0; k < count; k++) {
         positions[k] =
             overlay_find(overlay, column->number, indices[k], column->entry_bytes, point->at.end);
+        prefetch_start(PyArray_BYTES(column->log->data) + positions[k], 2 * sizeof(Entry));
+    }
 }
 
-/* Fill `entries` as of `point`, and set a bit in `states` for each state among them. */
+/* Fill `entries` as of `point`, and set a bit in `states` for each state among them. If `in_log` is
+ * given, it learns which come from the log. */
 bool look_up(Column *column, const Point *point, const int64_t *indices, int64_t count,
-             PyObject *batch, char *entries, unsigned *states) {
+             PyObject *batch, char *entries, unsigned *states, npy_bool *in_log) {
     const Log *log = column->log;
     Run runs[GROUP_RUNS];
     int run_count = 0;
@@ -193,6 +196,7 @@ bool look_up(Column *column, const Point *point, const int64_t *indices, int64_t
             find_in_log(column, point, indices + k, LEAST(GROUP_RUNS, count - k), positions);
         int64_t index = indices[k], position = positions[k % GROUP_RUNS];
         Entry *entry = (Entry *)(entries + k * column->entry_bytes);
+        if (in_log) in_log[k] = position > 0;
         if (index < 0 || index >= point->at.size) {
             make_blank(column, entry, index, UNWRITTEN);
             *states |= 1u << OUTSIDE;

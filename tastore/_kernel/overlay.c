@@ -2,6 +2,8 @@
  * reader goes on seeing the commit at which it began, whatever other threads replay meanwhile.
  *
  * BLOCK_ENTRIES consecutive elements of one record share a node: an op on millions stays small.
+ * So do the fields of an element, if an op changes them all. Such a node is filed under
+ * EVERY_COLUMN, and its position is the first column's start plus the entry's number.
  */
 #include "kernel.h"
 
@@ -21,14 +23,18 @@ static Slot *slot_of(const Overlay *overlay, uint64_t key) {
     return overlay->slots + at;
 }
 
+static bool make_room_in(void **items, uint32_t count, uint32_t *room, size_t item_bytes) {
+    if (count < *room) return true;
+    uint32_t more = MOST(64, 2 * *room);
+    void *moved = more > *room ? realloc(*items, more * item_bytes) : NULL;
+    if (moved) *items = moved, *room = more;
+    return moved != NULL;
+}
+
 static bool make_room(Overlay *overlay) {
-    if (overlay->node_count == overlay->node_room) {
-        uint32_t room = MOST(64, 2 * overlay->node_room);
-        Node *nodes = room > overlay->node_room ? realloc(overlay->nodes, room * sizeof(Node)) : NULL;
-        if (!nodes) return false;
-        overlay->nodes = nodes;
-        overlay->node_room = room;
-    }
+    if (!make_room_in((void **)&overlay->nodes, overlay->node_count, &overlay->node_room,
+                      sizeof(Node)))
+        return false;
     if (2ULL * (overlay->key_count + 1) > 1ULL << overlay->slot_bits) {
         uint32_t bits = MOST(7, overlay->slot_bits + 1);
         Slot *slots = calloc(1ULL << bits, sizeof(Slot));
@@ -43,46 +49,81 @@ static bool make_room(Overlay *overlay) {
     return true;
 }
 
-bool overlay_add(Overlay *overlay, int column, int64_t index, bool is_block, int64_t position) {
-    if (!make_room(overlay)) {
-        PyErr_NoMemory();
-        return false;
-    }
+bool overlay_add_start(Overlay *overlay, int64_t position) {
+    if (!make_room_in((void **)&overlay->starts, overlay->start_count, &overlay->start_room,
+                      sizeof position))
+        return PyErr_NoMemory(), false;
+    overlay->starts[overlay->start_count++] = position;
+    return true;
+}
+
+bool overlay_add(Overlay *overlay, int column, int64_t index, bool is_block, int64_t position,
+                 uint32_t starts) {
+    if (!make_room(overlay)) return PyErr_NoMemory(), false;
     uint64_t key = key_of(column, index, is_block);
     Slot *slot = slot_of(overlay, key);
-    overlay->nodes[overlay->node_count] = (Node){key, position, slot->node};
+    overlay->nodes[overlay->node_count] = (Node){key, position, slot->node, starts};
     overlay->key_count += !slot->node;
     overlay->has_blocks |= is_block;
+    if (column != EVERY_COLUMN) overlay->lone_columns |= 1ULL << column % 64;
     *slot = (Slot){++overlay->node_count, (uint32_t)position};
     return true;
 }
 
-static int64_t latest(const Overlay *overlay, uint64_t key, int64_t before) {
-    for (uint32_t at = slot_of(overlay, key)->node; at; at = overlay->nodes[at - 1].earlier)
-        if (overlay->nodes[at - 1].position < before) return overlay->nodes[at - 1].position;
+static bool has_lone_nodes(const Overlay *overlay, int column) {
+    return overlay->lone_columns >> column % 64 & 1;
+}
+
+/* The position of the column's entry in the key's last node before that place, or 0. */
+static int64_t latest(const Overlay *overlay, uint64_t key, int column, int entry_bytes,
+                      int64_t before) {
+    for (uint32_t at = slot_of(overlay, key)->node; at; at = overlay->nodes[at - 1].earlier) {
+        const Node *node = overlay->nodes + at - 1;
+        if (node->position >= before) continue;
+        if (!node->starts) return node->position;
+        const int64_t *starts = overlay->starts + node->starts - 1;
+        return starts[column] + (node->position - starts[0]) * entry_bytes;
+    }
     return 0;
+}
+
+static int64_t find_under(const Overlay *overlay, int owner, int column, int64_t index,
+                          int entry_bytes, int64_t before) {
+    int64_t alone = latest(overlay, key_of(owner, index, false), column, entry_bytes, before);
+    if (!overlay->has_blocks) return alone;
+    int64_t within = index % BLOCK_ENTRIES;
+    int64_t block = latest(overlay, key_of(owner, index - within, true), column, entry_bytes, before);
+    return block > alone ? block + within * entry_bytes : alone;
 }
 
 /* The position of the element's last entry before that place in the log, or 0. */
 int64_t overlay_find(const Overlay *overlay, int column, int64_t index, int entry_bytes,
                      int64_t before) {
-    if (!overlay->node_count || index < 0 || index >= MAX_SIZE) return 0;
-    int64_t alone = latest(overlay, key_of(column, index, false), before);
-    if (!overlay->has_blocks) return alone;
-    int64_t within = index % BLOCK_ENTRIES;
-    int64_t block = latest(overlay, key_of(column, index - within, true), before);
-    return block > alone ? block + within * entry_bytes : alone;
+    if (index < 0 || index >= MAX_SIZE) return 0;
+    int64_t lone = 0, shared = 0;
+    if (has_lone_nodes(overlay, column))
+        lone = find_under(overlay, column, column, index, entry_bytes, before);
+    if (overlay->start_count && overlay->node_count)
+        shared = find_under(overlay, EVERY_COLUMN, column, index, entry_bytes, before);
+    return MOST(lone, shared);
+}
+
+static const Slot *home_slot(const Overlay *overlay, int column, int64_t index) {
+    return overlay->slots + home_of(overlay, key_of(column, index, false));
 }
 
 /* Finding an element misses the cache for its slot, and then for its node and its entry. */
 void overlay_prefetch_slot(const Overlay *overlay, int column, int64_t index) {
-    if (overlay->node_count)
-        __builtin_prefetch(overlay->slots + home_of(overlay, key_of(column, index, false)));
+    if (!overlay->node_count) return;
+    if (has_lone_nodes(overlay, column)) __builtin_prefetch(home_slot(overlay, column, index));
+    if (overlay->start_count) __builtin_prefetch(home_slot(overlay, EVERY_COLUMN, index));
 }
 
 void overlay_prefetch_entry(const Overlay *overlay, int column, int64_t index, const char *log) {
-    Slot slot = {0, 0};
-    if (overlay->node_count) slot = overlay->slots[home_of(overlay, key_of(column, index, false))];
+    if (!overlay->node_count) return;
+    uint32_t shared = overlay->start_count ? home_slot(overlay, EVERY_COLUMN, index)->node : 0;
+    if (shared) __builtin_prefetch(overlay->nodes + shared - 1);
+    Slot slot = has_lone_nodes(overlay, column) ? *home_slot(overlay, column, index) : (Slot){0, 0};
     if (!slot.node) return;
     __builtin_prefetch(overlay->nodes + slot.node - 1);
     __builtin_prefetch(log + slot.hint);
@@ -93,5 +134,5 @@ void overlay_prefetch_entry(const Overlay *overlay, int column, int64_t index, c
 bool node_covers(const Node *node, int column, int64_t *first, int64_t *last) {
     *first = (int64_t)(node->key & UINT32_MAX);
     *last = *first + (node->key >> 32 & 1 ? BLOCK_ENTRIES - 1 : 0);
-    return node->key >> 33 == (uint64_t)column;
+    return node->starts || node->key >> 33 == (uint64_t)column;
 }

@@ -1,4 +1,4 @@
-/* A whole op on one element, lock and all, without the Python calls that would double its cost.
+/* A whole op on one element or record, lock and all, without the Python calls that would double its cost.
  *
  * It refuses nothing. It declines whatever is not plain, and Python then runs the same commit.
  * No Python code runs while it holds the lock, so no signal handler can.
@@ -12,12 +12,16 @@ enum { LOCK_TRIES = 64, SPINS_BETWEEN_TRIES = 2000 };
 
 typedef struct {
     PyObject_HEAD
-    Column *column;
-    PyObject *lock, *log_files, *shapes;
-    long long notes_at, index_limit, end_limit, backlog_limit, entry_backlog;
+    Log *log; /* Borrowed from the columns. */
+    PyObject *columns, *names, *shapes, *lock, *log_files;
+    long long capacity, notes_at, index_limit, end_limit, backlog_limit, entry_backlog;
 } Writer;
 
 static PyObject *mutex_name, *descriptors_name, *acquire_name, *release_name;
+
+static Column *column_at(const Writer *writer, Py_ssize_t k) {
+    return (Column *)PyTuple_GET_ITEM(writer->columns, k);
+}
 
 static bool has_key(PyObject *table, int64_t key) {
     PyObject *number = PyLong_FromLongLong(key);
@@ -38,8 +42,11 @@ static bool take_file_lock(int fd) {
     return is_taken;
 }
 
-static bool is_log_ready(const Writer *writer, const Point *point, int64_t value_bytes) {
-    const uint64_t *words = PyArray_DATA(writer->column->log->data);
+static bool is_log_ready(const Writer *writer, const Point *point, PyObject *values) {
+    int64_t value_bytes = 0;
+    for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(values); k++)
+        value_bytes += PyArray_NBYTES((PyArrayObject *)PyTuple_GET_ITEM(values, k));
+    const uint64_t *words = PyArray_DATA(writer->log->data);
     const Progress *at = &point->at;
     return words[HEAD] == encode_head(at->end, 0) && !words[INTENT] &&
            at->notes_at == writer->notes_at && at->end < writer->end_limit &&
@@ -47,33 +54,43 @@ static bool is_log_ready(const Writer *writer, const Point *point, int64_t value
                writer->backlog_limit;
 }
 
-static PyObject *write_locked(Writer *writer, PyObject *place, PyObject *value, bool replacing) {
-    Column *column = writer->column;
-    Point *point;
-    if (!log_follow(column->log, &point)) return NULL;
-    PyObject *log_file = PyDict_GetItem(writer->log_files, Py_None);
-    if (!point || !log_file || !is_log_ready(writer, point, PyArray_NBYTES((PyArrayObject *)value)))
-        Py_RETURN_NONE;
-    int64_t size = point->at.size, index = size;
-    if (place != Py_None && !as_int64(place, &index)) return NULL;
-    if (index < 0 || index >= MOST(size, writer->index_limit)) Py_RETURN_NONE;
-
+/* Tell whether the element may be written, and the files that takes are open: 1, 0 or -1. */
+static int is_column_ready(Column *column, const Point *point, int64_t index, bool replacing) {
+    int64_t shard = index >> column->shard_bits;
     AnyEntry present = {.entry.state = UNWRITTEN};
     unsigned states;
-    if (index < size) {
-        bool is_known = has_key(column->indexes, index >> column->shard_bits) ||
+    if (index < point->at.size) {
+        if (replacing && goes_to_log(column, 1, index)) return 1;
+        bool is_known = has_key(column->indexes, shard) ||
                         overlay_find(&column->log->overlay, column->number, index, 0, INT64_MAX);
-        if (!is_known) Py_RETURN_NONE;
-        if (!look_up(column, point, &index, 1, NULL, present.room, &states)) return NULL;
+        if (!is_known) return 0;
+        if (!look_up(column, point, &index, 1, NULL, present.room, &states, NULL)) return -1;
     }
-    bool needs_shard = !(column->slotted && present.entry.state == WRITTEN);
-    if ((present.entry.state != UNWRITTEN && !replacing) ||
-        (needs_shard && !has_key(column->writers, index >> column->shard_bits)))
-        Py_RETURN_NONE;
-    return commit_one(column, log_file, index, value) ? PyLong_FromLongLong(index) : NULL;
+    if (present.entry.state != UNWRITTEN && !replacing) return 0;
+    return (column->slotted && present.entry.state == WRITTEN) || has_key(column->writers, shard);
 }
 
-static PyObject *write_among_threads(Writer *writer, PyObject *const *args) {
+static PyObject *write_locked(Writer *writer, PyObject *place, PyObject *values, bool replacing) {
+    Point *point;
+    if (!log_follow(writer->log, &point)) return NULL;
+    PyObject *log_file = PyDict_GetItem(writer->log_files, Py_None);
+    if (!point || !log_file || !is_log_ready(writer, point, values)) Py_RETURN_NONE;
+    int64_t size = point->at.size, index = size;
+    uint64_t appended = point->at.appended;
+    bool turns_ring = writer->capacity && place == Py_None;
+    if (turns_ring) index = (int64_t)(appended % (uint64_t)writer->capacity);
+    else if (place != Py_None && !as_int64(place, &index)) return NULL;
+    if (!turns_ring && (index < 0 || index >= MOST(size, writer->index_limit))) Py_RETURN_NONE;
+    for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(values); k++) {
+        int is_ready = is_column_ready(column_at(writer, k), point, index, replacing || turns_ring);
+        if (is_ready <= 0) return is_ready ? NULL : Py_NewRef(Py_None);
+    }
+    if (!commit_one(writer->columns, log_file, index, values, appended + turns_ring)) return NULL;
+    return PyLong_FromUnsignedLongLong(turns_ring ? appended : (uint64_t)index);
+}
+
+static PyObject *write_among_threads(Writer *writer, PyObject *place, PyObject *values,
+                                     bool replacing) {
     PyObject *descriptors = PyObject_GetAttr(writer->lock, descriptors_name);
     if (!descriptors) return NULL;
     PyObject *lock = Py_XNewRef(PyDict_GetItem(descriptors, Py_None)), *result = NULL;
@@ -81,7 +98,7 @@ static PyObject *write_among_threads(Writer *writer, PyObject *const *args) {
     int fd = lock ? fd_of(lock) : -1;
     PyErr_Clear(); /* A fork has closed it. */
     if (fd >= 0 && take_file_lock(fd)) {
-        result = write_locked(writer, args[0], args[1], args[2] == Py_True);
+        result = write_locked(writer, place, values, replacing);
         flock(fd, LOCK_UN);
         /* It took no effect. Python cleans up, and then meets the failure again or makes room. */
         if (!result && PyErr_ExceptionMatches(PyExc_OSError)) {
@@ -96,67 +113,106 @@ static PyObject *write_among_threads(Writer *writer, PyObject *const *args) {
 }
 
 /* Tell whether this is a value like those that Python has let through: 1, 0 or -1. */
-static int is_like_earlier(const Writer *writer, PyObject *value) {
+static int is_like_earlier(const Column *column, PyObject *shapes, PyObject *value) {
     PyArrayObject *array = (PyArrayObject *)value;
-    const Column *column = writer->column;
     if (!PyArray_CheckExact(value) || PyArray_DESCR(array) != column->dtype || !is_plain_array(value))
         return 0;
     if (column->ndim >= 0)
         return PyArray_NDIM(array) == column->ndim &&
                PyArray_CompareLists(PyArray_DIMS(array), column->dims, column->ndim);
     PyObject *shape = PyArray_IntTupleFromIntp(PyArray_NDIM(array), PyArray_DIMS(array));
-    int is_known = shape ? PySet_Contains(writer->shapes, shape) : -1;
+    int is_known = shape ? PySet_Contains(shapes, shape) : -1;
     Py_XDECREF(shape);
     return is_known;
 }
 
+/* Return a tuple with an array for each column, or None unless all are like earlier ones. */
+static PyObject *values_of(const Writer *writer, PyObject *given) {
+    Py_ssize_t count = PyTuple_GET_SIZE(writer->columns);
+    bool is_record = writer->names != Py_None;
+    if (is_record && !(PyDict_CheckExact(given) && PyDict_GET_SIZE(given) == count)) Py_RETURN_NONE;
+    PyObject *values = PyTuple_New(count);
+    for (Py_ssize_t k = 0; values && k < count; k++) {
+        const Column *column = column_at(writer, k);
+        PyObject *value = is_record ? PyDict_GetItem(given, PyTuple_GET_ITEM(writer->names, k)) : given;
+        bool is_scalar = value && Py_IS_TYPE(value, column->dtype->typeobj);
+        value = is_scalar ? PyArray_FromScalar(value, NULL) : Py_NewRef(value ? value : Py_None);
+        PyTuple_SET_ITEM(values, k, value);
+        int is_like = value ? is_like_earlier(column, PyTuple_GET_ITEM(writer->shapes, k), value) : -1;
+        if (is_like <= 0) {
+            Py_DECREF(values);
+            return is_like ? NULL : Py_NewRef(Py_None);
+        }
+    }
+    return values;
+}
+
 static PyObject *writer_write(Writer *writer, PyObject *const *args, Py_ssize_t count) {
     if (count != 3) return misuse();
-    int is_plain = args[0] == Py_None || PyLong_CheckExact(args[0]);
-    if (!is_plain || (is_plain = is_like_earlier(writer, args[1])) <= 0)
-        return is_plain ? NULL : Py_NewRef(Py_None);
+    if (args[0] != Py_None && !PyLong_CheckExact(args[0])) Py_RETURN_NONE;
+    PyObject *values = values_of(writer, args[1]);
+    if (!values || values == Py_None) return values;
     PyObject *mutex = PyObject_GetAttr(writer->lock, mutex_name);
     PyObject *is_free = mutex ? PyObject_CallMethodOneArg(mutex, acquire_name, Py_False) : NULL;
     PyObject *result = is_free ? Py_NewRef(Py_None) : NULL;
     if (is_free == Py_True) {
         PyObject *type, *error, *traceback;
-        Py_SETREF(result, write_among_threads(writer, args));
+        Py_SETREF(result, write_among_threads(writer, args[0], values, args[2] == Py_True));
         PyErr_Fetch(&type, &error, &traceback);
         Py_XDECREF(PyObject_CallMethodNoArgs(mutex, release_name));
         PyErr_Restore(type, error, traceback);
     }
     Py_XDECREF(is_free);
     Py_XDECREF(mutex);
+    Py_DECREF(values);
     return result;
 }
 
+static bool has_usable_columns(Writer *writer) {
+    Py_ssize_t count = PyTuple_GET_SIZE(writer->columns);
+    bool ok = PyTuple_Check(writer->names) ? PyTuple_GET_SIZE(writer->names) == count
+                                           : writer->names == Py_None && count == 1;
+    ok = ok && count && PyTuple_GET_SIZE(writer->shapes) == count;
+    for (Py_ssize_t k = 0; ok && k < count; k++) {
+        const Column *column = column_at(writer, k);
+        ok = Py_IS_TYPE(column, &ColumnType) && column->raw && PyDict_Check(column->writers) &&
+             (writer->log = column->log) == column_at(writer, 0)->log &&
+             PySet_Check(PyTuple_GET_ITEM(writer->shapes, k));
+    }
+    return ok;
+}
+
+#define FOR_EACH_GIVEN(apply)                                                        \
+    apply(writer->columns), apply(writer->names), apply(writer->shapes), apply(writer->lock), \
+        apply(writer->log_files)
+
 static PyObject *writer_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"column",      "lock",      "log_files",     "shapes",        "notes_at",
-                            "index_limit", "end_limit", "backlog_limit", "entry_backlog", NULL};
+    static char *names[] = {"columns",  "names",       "shapes",    "lock",          "log_files",
+                            "capacity", "notes_at",    "index_limit", "end_limit", "backlog_limit",
+                            "entry_backlog", NULL};
     if (!release_name && !((mutex_name = PyUnicode_InternFromString("mutex")) &&
                            (descriptors_name = PyUnicode_InternFromString("descriptors")) &&
                            (acquire_name = PyUnicode_InternFromString("acquire")) &&
                            (release_name = PyUnicode_InternFromString("release"))))
         return NULL;
     Writer given;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!OO!O!LLLLL", names, &ColumnType,
-                                     &given.column, &given.lock, &PyDict_Type, &given.log_files,
-                                     &PySet_Type, &given.shapes, &given.notes_at,
-                                     &given.index_limit, &given.end_limit, &given.backlog_limit, &given.entry_backlog))
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!OO!OO!LLLLLL", names, &PyTuple_Type,
+                                     &given.columns, &given.names, &PyTuple_Type, &given.shapes,
+                                     &given.lock, &PyDict_Type, &given.log_files, &given.capacity,
+                                     &given.notes_at, &given.index_limit, &given.end_limit,
+                                     &given.backlog_limit, &given.entry_backlog))
         return NULL;
-    if (!given.column->raw || !PyDict_Check(given.column->writers)) return misuse();
+    if (given.capacity < 0 || !has_usable_columns(&given)) return misuse();
     Writer *writer = PyObject_New(Writer, type);
     if (!writer) return NULL;
     given.ob_base = writer->ob_base;
     *writer = given;
-    Py_INCREF(writer->column), Py_INCREF(writer->lock), Py_INCREF(writer->log_files);
-    Py_INCREF(writer->shapes);
+    FOR_EACH_GIVEN(Py_INCREF);
     return (PyObject *)writer;
 }
 
 static void writer_dealloc(Writer *writer) {
-    Py_DECREF(writer->column), Py_DECREF(writer->lock), Py_DECREF(writer->log_files);
-    Py_DECREF(writer->shapes);
+    FOR_EACH_GIVEN(Py_DECREF);
     PyObject_Free(writer);
 }
 

@@ -174,6 +174,6 @@ def _fetch_from_part(indices: Array, targets: list[Array], view: View, shift: in
 
 
 def _empty_log(manifest: Manifest) -> kernel.Log:
-    form, start = record_format(manifest), kernel.Point(FIRST_RECORD, 0, 0, 0, 0, 0, 0)
+    form, start = record_format(manifest), kernel.Point(FIRST_RECORD, 0, 0, 0)
     data = np.zeros(FIRST_RECORD, np.uint8)
     return kernel.Log(data, len(data), False, form.header.size, form.widths, start)

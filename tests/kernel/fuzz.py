@@ -107,7 +107,7 @@ def read_all(path, manifest, from_heap):
     is_small = np.ones(len(indices), bool)
     for view in store.current().columns():
         entries, states = view.look_up(indices)
-        results += [entries, states, view.logged_shards(), view.is_logged(entries)]
+        results += [entries, states, view.logged_shards(), view.entries_with_origin(indices)]
         is_small &= (
             np.maximum(view.geometry.bytes_in_memory(entries), entries["length"]) < LARGEST_READ
         )

@@ -1,6 +1,5 @@
 """The fields that one `Records` shows, and reading them together from one commit."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,17 +9,16 @@ from tastore._array import indexing, streaming
 from tastore._array.handle import Handle
 from tastore._array.records.keys import Key, Keys
 from tastore._engine.view import View
+from tastore._format.geometry import Geometry
 from tastore._format.manifest import RecordsManifest
 from tastore._model.dtypes import Array, is_text
-from tastore._model.entries import WRITTEN
 from tastore._model.errors import UnknownFieldError
-from tastore._model.indices import BLOCK_ELEMENTS, Block, Indices
+from tastore._model.indices import Block, Indices
 from tastore._rules import take
 
 Record = dict[str, Any]
 
 _LISTED_NAMES = 20
-_SMALL_BATCH_BYTES = 2**20  # Up to here, a result needs no check against the machine's memory.
 
 
 class Columns:
@@ -35,12 +33,7 @@ class Columns:
         self.fields = {name: handle.on_field(numbers[name]) for name in names or numbers}
         self.keys = None if manifest.key is None else Keys(handle.on_field(numbers[manifest.key]))
         self._numbers = [field.number for field in self.fields.values()]
-        largest = max(
-            math.prod(dim or 1 for dim in field.manifest.element_shape or ())
-            * field.manifest.dtype.itemsize
-            for field in self.fields.values()
-        )
-        self._small_batch = min(BLOCK_ELEMENTS, _SMALL_BATCH_BYTES // largest)
+        self.are_raw = all(Geometry(f.manifest, None).raw for f in self.fields.values())
         self._texts = [
             name
             for name, field in self.fields.items()
@@ -82,17 +75,11 @@ class Columns:
     ) -> Record:
         """Return what each field's ``ta[indices]`` gives; but the field `stacked` as one array."""
         batch: Record = {}
-        is_small = not isinstance(indices, range) and 0 < len(indices) <= self._small_batch
         for name, field in self.fields.items():
             column = view.of(field.number)
-            if is_small and field.manifest.layout == "stacked":
-                entries, states = column.look_up(indices)  # type: ignore[arg-type]
-                if states == 1 << WRITTEN:  # Otherwise the general way says what is wrong.
-                    shape = len(entries), *column.geometry.shape
-                    batch[name] = np.empty(shape, field.manifest.dtype)
-                    column.fill(entries, batch[name], not streams)
-                    continue
-            if name == stacked:
+            if (values := column.read(indices, not streams)) is not None:
+                batch[name] = values
+            elif name == stacked:
                 batch[name] = streaming.read_stacked(column, field, indices)
             else:
                 batch[name] = indexing.many(column, field, indices, streams)

@@ -121,17 +121,18 @@ class Records:
         InvalidArgumentError
             If a field is missing or unknown, or its value does not fit.
         """
-        return self._put(None, record, replacing=False)
+        index = self._handle.write_quickly(None, record, False)
+        return writing.write(self._columns, None, record, False) if index is None else index
 
     def write(self, index: Any, record: Mapping[str, Any]) -> Self:
         """Give an unwritten record its values. It raises as `append` does, and in a ring."""
         writing.refuse_in_ring(self._columns, "write at an index")
-        self._put(as_int(index, "index", self._handle.where), record, replacing=False)
+        writing.write(self._columns, as_int(index, "index", self._handle.where), record, False)
         return self
 
     def replace(self, index: Any, record: Mapping[str, Any]) -> Self:
         """Write a record whatever its state. Of a written one, it may name only some fields."""
-        self._put(as_int(index, "index", self._handle.where), record, replacing=True)
+        writing.write(self._columns, as_int(index, "index", self._handle.where), record, True)
         return self
 
     def extend(self, batch: Any, *, lengths: Mapping[str, Any] | None = None) -> range:
@@ -404,11 +405,6 @@ class Records:
             handle.store.manifest.uuid,
             names,
         )
-
-    def _put(self, index: int | None, record: Any, replacing: bool) -> int:
-        store, columns = self._handle.writable_store, self._columns
-        arrays = writing.as_record(columns, record, may_lack=replacing)
-        return store.change(writing.put_one, columns, index, arrays, replacing)
 
     def _array(self, name: str) -> TensorArray:
         array = self._arrays.get(name)

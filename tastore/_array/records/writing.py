@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tastore._array.handle import Handle
 from tastore._array.records.columns import Columns
 from tastore._array.records.keys import Key
 from tastore._array.values import Values, kept
@@ -17,6 +18,7 @@ from tastore._model.dtypes import Array
 from tastore._model.entries import UNWRITTEN, WRITTEN, Header
 from tastore._model.errors import DTypeError, InvalidArgumentError, OutOfRangeError, ShapeError
 from tastore._model.indices import BLOCK_BYTES, Indices, as_index_array, index_blocks
+from tastore._model.limits import MAX_SIZE
 from tastore._model.shapes import Shape
 from tastore._rules import put
 from tastore._rules.arguments import extremes, first_repeat, last_of_each, shown
@@ -31,12 +33,10 @@ class Batch(NamedTuple):
 
 def as_record(columns: Columns, record: Any, may_lack: bool = False) -> dict[str, Array]:
     """Cast and check a record. If `may_lack`, it need not have every field."""
-    if type(record) is not dict or record.keys() != columns.fields.keys():
-        _check_names(columns, record, "record", may_lack)
+    _check_names(columns, record, "record", may_lack)
     arrays = {}
-    for name, value in record.items():
-        field = columns.fields[name]
-        arrays[name] = array = convert(value, field.manifest.dtype, field.where)
+    for name, field in _named_in(columns, record):
+        arrays[name] = array = convert(record[name], field.manifest.dtype, field.where)
         if array.shape != field.manifest.element_shape:
             _check_shape(columns, name, array.shape)
     return arrays
@@ -54,8 +54,8 @@ def as_batch(columns: Columns, batch: Any, lengths: Any, may_lack: bool = False)
         if columns.field(name) and name not in batch:
             raise InvalidArgumentError(f"Got lengths for the field {name!r}, but no values.")
     given = {
-        name: values_for(columns.fields[name], value, (lengths or {}).get(name))
-        for name, value in batch.items()
+        name: values_for(field, batch[name], (lengths or {}).get(name))
+        for name, field in _named_in(columns, batch)
     }
     first, count = next((name, len(values)) for name, values in given.items())
     for name, values in given.items():
@@ -84,6 +84,15 @@ def drained(columns: Columns, records: Iterable[Any]) -> Batch:
     return Batch(count, dict(spools))
 
 
+def write(columns: Columns, index: int | None, record: Any, replacing: bool) -> int:
+    """Check a record and write it as `put_one` does."""
+    store = columns.handle.writable_store
+    arrays = as_record(columns, record, may_lack=replacing)
+    # The kernel may have declined the record only for a cast, or for a new shape.
+    done = columns.handle.write_quickly(index, arrays, replacing)
+    return store.change(put_one, columns, index, arrays, replacing) if done is None else done
+
+
 def put_one(
     view: View,
     columns: Columns,
@@ -110,6 +119,10 @@ def put_one(
     for name, value in record.items():
         transaction.put(index, value, columns.fields[name].number)
     transaction.commit(index + 1, appended)
+    if columns.are_raw and not columns.keys:
+        fields, handle = columns.fields.values(), columns.handle
+        shapes = [f.accepted.setdefault(f.manifest.element_shape, set()) for f in fields]
+        handle.write_quickly = handle.store.quick_writer(view, shapes, 0 if capacity else MAX_SIZE)
     return result
 
 
@@ -166,7 +179,15 @@ def _as_keys(block: Any) -> list[Key]:
     return [one.item() for one in block] if isinstance(block, list) else list(block.tolist())
 
 
+def _named_in(columns: Columns, given: Mapping[str, Any]) -> list[tuple[str, Handle]]:
+    """In the fields' own order, in which the kernel keeps track of a whole record as one."""
+    names = given.keys()
+    return [(name, field) for name, field in columns.fields.items() if name in names]
+
+
 def _check_names(columns: Columns, given: Any, kind: str, may_lack: bool) -> None:
+    if type(given) is dict and given.keys() == columns.fields.keys():
+        return
     if not isinstance(given, Mapping):
         raise DTypeError(
             f"A {kind} for {columns.where} must map field names to values, got "

@@ -59,11 +59,15 @@ class Column:
     def width(self) -> int:
         return self.log.format.widths[self.number]
 
-    def entries(self, point: Point, indices: Array) -> tuple[Entries, int]:
+    def entries(
+        self, point: Point, indices: Array, in_log: Array | None = None
+    ) -> tuple[Entries, int]:
         entries = blank_entries(indices, self.width)
         inside = (indices >= 0) & (indices < point.size)
-        positions = self._positions(point, indices) * inside
-        logged = positions > 0
+        positions = self._positions(point, indices)
+        if in_log is not None:
+            in_log[:] = positions > 0
+        logged = inside & (positions > 0)
         places = positions[logged, None] + np.arange(self.entry_dtype.itemsize)
         entries[logged] = np.asarray(self.log.data)[places].view(self.entry_dtype).reshape(-1)
         failed = entries["index"] != indices
@@ -86,9 +90,6 @@ class Column:
 
     def state(self, point: Point, index: int) -> int:
         return int(self._entry(point, index)["state"][0])
-
-    def in_log(self, point: Point, indices: Array) -> Array:
-        return self._positions(point, indices) > 0
 
     def logged_shards(self) -> set[int]:
         return {

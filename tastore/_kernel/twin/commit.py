@@ -41,14 +41,21 @@ class Commit:
         if isinstance(indices, int):
             indices, values = np.array([indices]), (values,)
         arrays = elements_of(values) if isinstance(values, np.ndarray) else values
-        previous, _ = column.entries(self._log.point, indices)
+        point, highest = self._log.point, int(indices.max())
+        previous, _ = column.entries(point, indices, in_log := np.empty(len(indices), bool))
         # A slot that the log names may still hold a value that a power cut would bring back.
         is_taken = (previous["state"] == WRITTEN) | (previous["state"] == DAMAGED)
-        is_taken = column.slotted & (is_taken | column.in_log(self._log.point, indices))
+        is_taken |= in_log | (point.appended > 0 and highest < point.size)
+        is_lone_append = len(indices) == 1 and highest == point.size
+        is_deferred = is_lone_append and 0 < arrays[0].nbytes <= self._log.deferred_bytes
+        to_log = column.slotted & (is_taken | is_deferred)
         entries = blank_entries(indices, column.width, WRITTEN)
         set_shapes(entries, [array.shape for array in arrays])
         freed = 0 if column.slotted else int(previous["length"].sum())
         record = self._open_record(column, entries, freed)
+        if column.slotted and is_deferred:
+            # Opening a new shard reserves the room that the flush will need for its index.
+            column.writers[highest // column.per_shard]
         values_at = self._end + self._log.format.header.size + entries.nbytes + CHECKSUM.size
         slots = column.slot_offsets(indices).tolist()
         described = []
@@ -56,7 +63,7 @@ class Commit:
             # A copy, so the checksum is that of what is written, whatever other threads do.
             data, nbytes = encoded[at] if encoded else (array.tobytes(), array.nbytes)
             offset = 0
-            if data and is_taken[at]:
+            if data and to_log[at]:
                 offset = -(values_at + record["logged"])
                 system.write_at(self._file, data, -offset, len(data))
                 record["logged"] += len(data)

@@ -28,7 +28,7 @@ from tastore._platform import system
 from tastore._platform.system import Descriptor
 
 _REMEMBERED_LOGS = 8
-_RESIDENT_LOG_BYTES = 64 * 2**20  # The pages of a longer log are dropped after each shard.
+_RESIDENT_LOG_BYTES = 16 * 2**20  # The log's pages are dropped each time that this much has been read.
 
 
 def flush(view: View) -> None:
@@ -77,15 +77,18 @@ def _apply_column(view: View, folder: LocalFolder) -> None:
 
 def _apply_shards(view: View, folder: LocalFolder) -> Iterator[Descriptor]:
     """Yield each file that has been changed in place."""
+    touched = 0
     for shard in view.logged_shards():
         entries, is_logged = view.entries_with_origin(view.geometry.shard_indices(shard))
         if holds_bytes(view.geometry, entries).any() or (entries["state"] == DAMAGED).any():
             yield _apply_to_shard(view, shard, entries, is_logged)
         else:
             remove_shard(folder, view.geometry.shard_name(shard))
-        yield from _apply_to_index(view, folder, shard, entries.compress(is_logged))
-        if view.point.end > _RESIDENT_LOG_BYTES:
+        yield from _apply_to_index(view, folder, shard, logged := entries.compress(is_logged))
+        touched += len(logged) * logged.itemsize + int(logged["length"][logged["offset"] < 0].sum())
+        if touched > _RESIDENT_LOG_BYTES:
             system.drop_pages(view.log.kernel.data)
+            touched = 0
 
 
 def _apply_to_shard(view: View, shard: int, entries: Entries, is_logged: Array) -> Descriptor:

@@ -37,12 +37,13 @@ from tastore._platform import system
 from tastore._platform.lock import FolderLock
 
 # A flush is due at this backlog. Logged and freed bytes count as they are, and each entry as
-# _ENTRY_BACKLOG more, which bounds what opening has to replay.
+# _ENTRY_BACKLOG more, which bounds what opening has to replay. The fields of a record are replayed
+# as one, so up to _SHARING_FIELDS share that.
 FLUSH_BACKLOG = 32 * 2**20
-_ENTRY_BACKLOG = 128
+_ENTRY_BACKLOG, _SHARING_FIELDS = 128, 4
 # A flush goes through every entry of each shard that the log names. So changes that are spread
-# over many shards may wait until they weigh as much as those entries, up to this many backlogs.
-_MOST_BACKLOGS = 8
+# over many shards may wait until they weigh this much for each, up to this many backlogs.
+_SWEPT_ENTRY_BACKLOG, _MOST_BACKLOGS = 256, 8
 
 # Room for a flush's small files, and at most this much for the entries of one `clear`.
 _FLUSH_ROOM, _CLEARING_ROOM = 16 * 2**10, 2 * 2**20
@@ -89,6 +90,7 @@ class Log:
         self._columns: dict[tuple[int, PartialShape], Column] = {}
         self._fields: dict[int, Column] = {}
         self._noted = 0, self.base.headers
+        self._entry_backlog = _ENTRY_BACKLOG // min(len(self.format.widths), _SHARING_FIELDS)
         self._known_sweep = 0  # What `_sweep` last gave. That only grows.
         self.anchored_shards: set[tuple[int, int]] | None = None  # Those that `sync` has seen.
 
@@ -215,7 +217,7 @@ class Log:
         return self._words[HEAD] != encode_head(self.start.end)
 
     def is_flush_due(self, point: kernel.Point) -> bool:
-        backlog = point.end - self.start.end + point.freed + point.entries * _ENTRY_BACKLOG
+        backlog = point.end - self.start.end + point.freed + point.entries * self._entry_backlog
         if backlog < FLUSH_BACKLOG:
             return False
         if backlog >= self._known_sweep:
@@ -227,7 +229,7 @@ class Log:
 
     def _sweep(self, point: kernel.Point) -> int:
         """Weigh the entries that a flush would go through, as a backlog."""
-        return _ENTRY_BACKLOG * sum(
+        return _SWEPT_ENTRY_BACKLOG * sum(
             min(point.size, len(column.kernel.logged_shards()) * column.geometry.per_shard)
             for column in self._columns_at(point)
         )
@@ -262,7 +264,7 @@ class Log:
             index_limit=index_limit,
             end_limit=self.file.roomy_until,
             backlog_limit=self._allowed_backlog() + self.start.end,
-            entry_backlog=_ENTRY_BACKLOG,
+            entry_backlog=self._entry_backlog,
         )
 
     def set_head(self, point: kernel.Point, flags: int) -> None:

@@ -137,12 +137,14 @@ typedef struct {
 /* Give an entry its shape and sizes, and return the bytes to store. */
 static const char *describe(const Column *column, const Values *values, int64_t k, Entry *entry) {
     PyArrayObject *array = values->stacked ? values->stacked : (PyArrayObject *)values->arrays[k];
+    make_blank(column, entry, entry->index, WRITTEN);
+    if (k && values->stacked && column->slotted) { /* It is like the first, which has been checked. */
+        entry->length = entry->nbytes = (uint32_t)column->element_bytes;
+        return PyArray_BYTES(array) + k * column->element_bytes;
+    }
     if (!PyArray_Check(array)) return NULL;
     int skipped = values->stacked != NULL, ndim = PyArray_NDIM(array) - skipped;
-    int64_t index = entry->index, nbytes = PyArray_NBYTES(array), length;
-    memset(entry, 0, (size_t)column->entry_bytes);
-    entry->index = index;
-    entry->state = WRITTEN;
+    int64_t nbytes = PyArray_NBYTES(array), length;
     if (column->width) {
         if (ndim > column->width) return NULL;
         entry->ndim = (uint32_t)ndim;

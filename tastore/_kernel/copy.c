@@ -9,6 +9,8 @@ typedef struct {
     int64_t number;
     PyObject *map, *reader; /* NULL until asked for. A map is None or (bytes, touched granules). */
     int fd;
+    char *bytes, *touched;
+    int64_t mapped_bytes; /* How many of `bytes` there are, and `touched` covers. */
 } Shard;
 
 typedef struct {
@@ -36,16 +38,25 @@ static PyArrayObject *part_of(PyObject *map, int part) {
     return array && is_plain_array(array) ? (PyArrayObject *)array : NULL;
 }
 
-static bool take_from_map(PyObject *map, Piece *piece) {
+static bool hold_map(Plan *plan, Shard *shard, PyObject *map) {
+    shard->mapped_bytes = 0;
+    if (!hold(plan, &shard->map, map)) return false;
     PyArrayObject *bytes = part_of(map, 0), *touched = part_of(map, 1);
+    if (!bytes || !touched) return true;
+    shard->bytes = PyArray_DATA(bytes);
+    shard->touched = PyArray_DATA(touched);
+    shard->mapped_bytes = LEAST(PyArray_NBYTES(bytes), PyArray_NBYTES(touched) << GRANULE_BITS);
+    return true;
+}
+
+static bool take_from_map(const Shard *shard, Piece *piece) {
     int64_t end = piece->offset + piece->length, last = (end - 1) >> GRANULE_BITS;
-    if (!bytes || !touched || end > PyArray_NBYTES(bytes) || last >= PyArray_NBYTES(touched))
-        return false;
+    if (end > shard->mapped_bytes) return false;
     piece->origin = FROM_MEMORY;
-    piece->memory = PyArray_BYTES(bytes) + piece->offset;
+    piece->memory = shard->bytes + piece->offset;
     for (int64_t granule = piece->offset >> GRANULE_BITS; granule <= last; granule++) {
-        piece->may_be_cold |= !PyArray_BYTES(touched)[granule];
-        PyArray_BYTES(touched)[granule] = 1;
+        piece->may_be_cold |= !shard->touched[granule];
+        shard->touched[granule] = 1;
     }
     return true;
 }
@@ -53,15 +64,15 @@ static bool take_from_map(PyObject *map, Piece *piece) {
 static bool place_in_shard(Plan *plan, Shard *shard, Piece *piece) {
     Column *column = plan->column;
     if (plan->mapped && column->maps != Py_None) {
-        if (!shard->map && !hold(plan, &shard->map, from_table(column->maps, shard->number)))
+        if (!shard->map && !hold_map(plan, shard, from_table(column->maps, shard->number)))
             return false;
-        if (take_from_map(shard->map, piece)) return true;
+        if (take_from_map(shard, piece)) return true;
         /* The shard has grown. Asking at each read would cost more than following it unmapped. */
         if (shard->map != Py_None && column->unmapped_reads++ % 16 == 0) {
             PyObject *wider = PyObject_CallMethod(column->maps, "__missing__", "L",
                                                   (long long)shard->number);
-            if (!hold(plan, &shard->map, wider)) return false;
-            if (take_from_map(shard->map, piece)) return true;
+            if (!hold_map(plan, shard, wider)) return false;
+            if (take_from_map(shard, piece)) return true;
         }
     }
     if (!shard->reader) {
@@ -81,7 +92,7 @@ static bool place(Plan *plan, PyArrayObject *log, Shard *shard, const Entry *ent
     if (entry->state != WRITTEN || !piece->length) {
         piece->origin = ZEROS;
     } else if (entry->offset < 0) {
-        int64_t readable = LEAST(plan->column->log->readable, PyArray_NBYTES(log));
+        int64_t readable = LEAST(plan->column->log->readable, PyArray_DIM(log, 0));
         bool is_inside = entry->offset >= piece->length - readable;
         piece->origin = is_inside ? FROM_MEMORY : LOST;
         piece->memory = is_inside ? PyArray_BYTES(log) - entry->offset : NULL;
@@ -91,7 +102,7 @@ static bool place(Plan *plan, PyArrayObject *log, Shard *shard, const Entry *ent
         piece->origin = IN_PLACE;
     } else {
         int64_t number = entry->index >> plan->column->shard_bits;
-        if (shard->number != number) *shard = (Shard){number, NULL, NULL, -1};
+        if (shard->number != number) *shard = (Shard){.number = number, .fd = -1};
         return place_in_shard(plan, shard, piece);
     }
     return true;

@@ -185,6 +185,7 @@ typedef struct {
 
 extern PyTypeObject ColumnType;
 int64_t entry_value_bytes(const Column *column, const Entry *entry);
+void make_blank(const Column *column, Entry *entry, int64_t index, uint32_t state);
 bool look_up(Column *column, const Point *point, const int64_t *indices, int64_t count,
              PyObject *batch, char *entries, unsigned *states, npy_bool *in_log);
 bool is_entry_vector(const Column *column, PyObject *object);

@@ -198,7 +198,8 @@ void log_grew(Log *log, int64_t size) {
 
 static bool set_data(Log *log, PyObject *data, long long size) {
     PyArrayObject *array = (PyArrayObject *)data;
-    if (!is_plain_array(data) || (uintptr_t)PyArray_DATA(array) % 8) return false;
+    if (!is_plain_array(data) || PyArray_NDIM(array) != 1 || (uintptr_t)PyArray_DATA(array) % 8)
+        return false;
     if (!log->data || PyArray_NBYTES(array) > PyArray_NBYTES(log->data))
         Py_XSETREF(log->data, (PyArrayObject *)Py_NewRef(data));
     log_grew(log, size);

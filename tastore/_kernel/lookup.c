@@ -2,14 +2,29 @@
 #include "kernel.h"
 
 /* Runs of consecutive elements are found a group at a time, so that their cache misses overlap. */
-enum { RUN_ENTRIES = 256, GROUP_RUNS = 32 };
+enum { RUN_ENTRIES = 256, GROUP_RUNS = 32, REMEMBERED_FILES = 16 };
 #define GUARD_FACTOR 0x9E3779B97F4A7C15ULL
+
+typedef struct {
+    int64_t shard, start; /* `start` is where its fields start. */
+    PyObject *held;       /* What the table gave: None, or (bytes or descriptor, start). */
+    const char *bytes;    /* NULL unless it is in memory, and long enough. */
+    int fd;               /* -1 unless it is read with system calls. */
+} IndexFile;
 
 typedef struct {
     int64_t first, count; /* Positions in the batch. */
     int64_t index;        /* Of its first element. */
-    PyObject *file;       /* None, or (bytes or descriptor, where the fields start). */
+    IndexFile file;
 } Run;
+
+/* What one lookup knows of the index files. */
+typedef struct {
+    Column *column;
+    PyObject *batch; /* The indices, until the table has been shown them. */
+    int room;
+    IndexFile mapped[REMEMBERED_FILES];
+} Files;
 
 static int64_t field_bytes(const Column *column, int field) {
     static const int fixed[INDEX_FIELDS] = {1, 8, 8, 4, 4, 1, 0, 8};
@@ -37,15 +52,14 @@ static bool is_possible(const Column *column, const Entry *entry) {
     return column->raw ? entry->length == bytes && entry->nbytes == bytes : !entry->length == !bytes;
 }
 
-static void make_blank(const Column *column, Entry *entry, int64_t index, uint32_t state) {
-    memset(entry, 0, (size_t)column->entry_bytes);
-    entry->index = index;
-    entry->state = state;
+void make_blank(const Column *column, Entry *entry, int64_t index, uint32_t state) {
+    *entry = (Entry){.index = index, .state = state};
+    if (column->width) memset((char *)entry + sizeof(Entry), 0, 4 * (size_t)column->width);
 }
 
 static bool counts_as_zero(const Column *column, int64_t index) {
     const int64_t *bounds = PyArray_DATA(column->zero_bounds);
-    int64_t low = 0, high = PyArray_SIZE(column->zero_bounds);
+    int64_t low = 0, high = PyArray_DIM(column->zero_bounds, 0);
     while (low < high) {
         int64_t middle = (low + high) / 2;
         if (bounds[middle] <= index) low = middle + 1;
@@ -55,27 +69,21 @@ static bool counts_as_zero(const Column *column, int64_t index) {
 }
 
 /* Point `fields` at a run's values in its index file: 1, or 0 if it is too short, or -1. */
-static int locate_fields(const Column *column, const Run *run, char *scratch, const char **fields) {
-    int64_t start, slot = run->index & (column->per_shard - 1);
-    if (!PyTuple_Check(run->file) || PyTuple_GET_SIZE(run->file) != 2) return misuse(), -1;
-    if (!as_int64(PyTuple_GET_ITEM(run->file, 1), &start)) return -1;
-    if (start < 0 || start > UINT32_MAX) return 0;
-    PyObject *source = PyTuple_GET_ITEM(run->file, 0);
-    bool in_memory = is_plain_array(source);
-    if (!in_memory && !scratch) return 0;
-    int fd = in_memory ? 0 : fd_of(source);
-    if (fd < 0) return -1;
+static inline int locate_fields(const Column *column, const Run *run, char *scratch,
+                                const char **fields) {
+    int64_t slot = run->index & (column->per_shard - 1);
+    if (!run->file.bytes && (run->file.fd < 0 || !scratch)) return 0;
+#pragma GCC unroll 8
     for (int field = 0; field < INDEX_FIELDS; field++) {
         fields[field] = NULL;
         if (column->field_starts[field] < 0) continue;
-        int64_t offset = start + column->field_starts[field] + slot * field_bytes(column, field);
-        int64_t length = run->count * field_bytes(column, field);
-        if (in_memory) {
-            if (offset + length > PyArray_NBYTES((PyArrayObject *)source)) return 0;
-            fields[field] = PyArray_BYTES((PyArrayObject *)source) + offset;
+        int64_t offset = run->file.start + column->field_starts[field] + slot * field_bytes(column, field);
+        if (run->file.bytes) {
+            fields[field] = run->file.bytes + offset;
             continue;
         }
-        ssize_t done = pread(fd, scratch, (size_t)length, offset);
+        int64_t length = run->count * field_bytes(column, field);
+        ssize_t done = pread(run->file.fd, scratch, (size_t)length, offset);
         if (done < 0) return PyErr_SetFromErrno(PyExc_OSError), -1;
         if (done < length) return 0;
         fields[field] = scratch;
@@ -114,12 +122,12 @@ static bool decode_entry(const Column *column, const char **fields, int64_t k, E
 static bool read_run(const Column *column, const Run *run, char *entries) {
     char scratch[RUN_ENTRIES * sizeof(AnyEntry)];
     const char *fields[INDEX_FIELDS];
-    int found = run->file == Py_None ? 0 : locate_fields(column, run, scratch, fields);
+    int found = locate_fields(column, run, scratch, fields);
     if (found < 0) return false;
     for (int64_t k = 0; k < run->count; k++) {
         Entry *entry = (Entry *)(entries + (run->first + k) * column->entry_bytes);
         make_blank(column, entry, run->index + k, UNWRITTEN);
-        if (run->file != Py_None &&
+        if (run->file.held != Py_None &&
             !(found && decode_entry(column, fields, k, entry) && is_possible(column, entry)))
             make_blank(column, entry, run->index + k, DAMAGED);
         if (entry->state == UNWRITTEN && counts_as_zero(column, entry->index)) entry->state = ZERO;
@@ -142,23 +150,49 @@ static PyObject *index_file(Column *column, int64_t shard, PyObject **batch) {
     return from_table(column->indexes, shard);
 }
 
-static bool prefetch_run(const Column *column, const Run *run) {
-    const char *fields[INDEX_FIELDS];
-    int found = run->file == Py_None ? 0 : locate_fields(column, run, NULL, fields);
-    for (int field = 0; found > 0 && field < INDEX_FIELDS; field++)
-        if (fields[field]) __builtin_prefetch(fields[field]);
-    return found >= 0;
+static bool understand(const Column *column, IndexFile *file) {
+    if (file->held == Py_None) return true;
+    if (!PyTuple_Check(file->held) || PyTuple_GET_SIZE(file->held) != 2) return misuse(), false;
+    if (!as_int64(PyTuple_GET_ITEM(file->held, 1), &file->start)) return false;
+    if (file->start < 0 || file->start > UINT32_MAX) return true;
+    PyObject *source = PyTuple_GET_ITEM(file->held, 0);
+    if (!is_plain_array(source)) return (file->fd = fd_of(source)) >= 0;
+    int64_t end = file->start + column->field_starts[GUARDS] + column->per_shard * 8;
+    if (end <= PyArray_NBYTES((PyArrayObject *)source))
+        file->bytes = PyArray_DATA((PyArrayObject *)source);
+    return true;
 }
 
-static bool read_group(Column *column, Run *runs, int count, PyObject **batch, char *entries) {
+/* Give a run its index file, of which it then holds a reference. */
+static bool find_file(Files *files, Run *run) {
+    int64_t shard = run->index >> files->column->shard_bits;
+    IndexFile *known = files->mapped + (shard & (files->room - 1));
+    if (known->held && known->shard == shard) {
+        run->file = *known;
+        return Py_INCREF(known->held), true;
+    }
+    run->file = (IndexFile){shard, 0, index_file(files->column, shard, &files->batch), NULL, -1};
+    if (!run->file.held || !understand(files->column, &run->file)) return false;
+    if (run->file.fd < 0) { /* Open files are scarce, so they are not kept. */
+        Py_XDECREF(known->held);
+        *known = run->file;
+        Py_INCREF(known->held);
+    }
+    return true;
+}
+
+static bool read_group(Files *files, Run *runs, int count, char *entries) {
     bool ok = true;
     for (int k = 0; ok && k < count; k++) {
-        runs[k].file = index_file(column, runs[k].index >> column->shard_bits, batch);
-        ok = runs[k].file && (count == 1 || prefetch_run(column, runs + k));
+        const char *fields[INDEX_FIELDS];
+        ok = find_file(files, runs + k);
+        if (ok && count > 1 && locate_fields(files->column, runs + k, NULL, fields))
+            for (int field = 0; field < INDEX_FIELDS; field++)
+                if (fields[field]) __builtin_prefetch(fields[field]);
     }
     for (int k = 0; k < count; k++) {
-        ok = ok && read_run(column, runs + k, entries);
-        Py_XDECREF(runs[k].file);
+        ok = ok && read_run(files->column, runs + k, entries);
+        Py_XDECREF(runs[k].file.held);
     }
     return ok;
 }
@@ -172,6 +206,10 @@ static bool continues_run(const Column *column, const Run *run, int64_t at, int6
 static void find_in_log(const Column *column, const Point *point, const int64_t *indices,
                         int64_t count, int64_t *positions) {
     const Overlay *overlay = &column->log->overlay;
+    if (!overlay->node_count) {
+        memset(positions, 0, (size_t)count * sizeof *positions);
+        return;
+    }
     for (int64_t k = 0; k < count; k++) overlay_prefetch_slot(overlay, column->number, indices[k]);
     for (int64_t k = 0; k < count; k++)
         overlay_prefetch_entry(overlay, column->number, indices[k], PyArray_DATA(column->log->data));
@@ -189,9 +227,15 @@ bool look_up(Column *column, const Point *point, const int64_t *indices, int64_t
     const Log *log = column->log;
     Run runs[GROUP_RUNS];
     int run_count = 0;
+    Files files;
+    files.column = column;
+    files.batch = batch;
+    files.room = count > 1 ? REMEMBERED_FILES : 1;
+    for (int k = 0; k < files.room; k++) files.mapped[k].held = NULL;
+    bool ok = true;
     *states = 0;
     int64_t positions[GROUP_RUNS];
-    for (int64_t k = 0; k < count; k++) {
+    for (int64_t k = 0; ok && k < count; k++) {
         if (k % GROUP_RUNS == 0)
             find_in_log(column, point, indices + k, LEAST(GROUP_RUNS, count - k), positions);
         int64_t index = indices[k], position = positions[k % GROUP_RUNS];
@@ -201,21 +245,24 @@ bool look_up(Column *column, const Point *point, const int64_t *indices, int64_t
             make_blank(column, entry, index, UNWRITTEN);
             *states |= 1u << OUTSIDE;
         } else if (position) {
-            memcpy(entry, PyArray_BYTES(log->data) + position, (size_t)column->entry_bytes);
+            const char *logged = PyArray_BYTES(log->data) + position;
+            if (column->width) memcpy(entry, logged, (size_t)column->entry_bytes);
+            else memcpy(entry, logged, sizeof(Entry)); /* A fixed size needs no call. */
             if (entry->index != index || !is_possible(column, entry))
                 make_blank(column, entry, index, DAMAGED);
         } else if (run_count && continues_run(column, runs + run_count - 1, k, index)) {
             runs[run_count - 1].count++;
         } else {
             if (run_count == GROUP_RUNS) {
-                if (!read_group(column, runs, run_count, &batch, entries)) return false;
+                ok = read_group(&files, runs, run_count, entries);
                 run_count = 0;
             }
-            runs[run_count++] = (Run){k, 1, index, NULL};
+            runs[run_count++] = (Run){.first = k, .count = 1, .index = index};
         }
     }
-    if (!read_group(column, runs, run_count, &batch, entries)) return false;
-    for (int64_t k = 0; k < count; k++)
+    ok = ok && read_group(&files, runs, run_count, entries);
+    for (int k = 0; k < files.room; k++) Py_XDECREF(files.mapped[k].held);
+    for (int64_t k = 0; ok && k < count; k++)
         *states |= 1u << ((Entry *)(entries + k * column->entry_bytes))->state;
-    return true;
+    return ok;
 }

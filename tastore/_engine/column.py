@@ -140,6 +140,7 @@ class Column(ValueReader):
             dtype=manifest.dtype,
             shape=None if geometry.ragged else geometry.shape,
             raw=geometry.raw,
+            compressed=manifest.compression is not None,
             slotted=geometry.slotted,
             per_shard=geometry.per_shard,
             data_start=geometry.data_start,

@@ -89,6 +89,7 @@ class Log:
         self._recovered_head: int | None = None
         self._columns: dict[tuple[int, PartialShape], Column] = {}
         self._fields: dict[int, Column] = {}
+        self._named_fields: dict[tuple[str, ...], dict[str, kernel.Column]] = {}
         self._noted = 0, self.base.headers
         self._entry_backlog = _ENTRY_BACKLOG // min(len(self.format.widths), _SHARING_FIELDS)
         self._known_sweep = 0  # What `_sweep` last gave. That only grows.
@@ -160,6 +161,13 @@ class Log:
             shape = self.manifest.columns[number].element_shape
             column = self._fields[number] = self.column(number, shape)
         return column
+
+    def named_fields(self, names: tuple[str, ...]) -> dict[str, kernel.Column]:
+        if (found := self._named_fields.get(names)) is None:
+            number_of = self.manifest.column_folders.index
+            found = {name: self.field(number_of(name)).kernel for name in names}
+            self._named_fields[names] = found
+        return found
 
     def entries_between(self, column: int, start: int, stop: int) -> Entries:
         return self.format.entries_between(self.kernel.data.data, column, start, stop)

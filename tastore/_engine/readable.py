@@ -1,6 +1,6 @@
 """What reading needs of a store and of its views. `Store` and `View` have it, and so has a link."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 from tastore._folders.folder import Folder
@@ -9,7 +9,7 @@ from tastore._format.manifest import Manifest, StoreManifest
 from tastore._model.dtypes import Array
 from tastore._model.entries import DAMAGED, Entries, Header
 from tastore._model.errors import CorruptionError
-from tastore._model.indices import Block
+from tastore._model.indices import Block, Indices
 
 T = TypeVar("T")
 
@@ -52,8 +52,8 @@ class ReadableView(Protocol):
     def drop_index_pages(self) -> None: ...
 
     def quick_read(self) -> Callable[[int], Array | None]: ...
-    def read(self, index: int, mapped: bool = True) -> Array | None: ...
-    def read_fields(self, numbers: Sequence[int], index: int) -> list[Array | None]: ...
+    def read(self, key: int | Indices, mapped: bool = True) -> Array | None: ...
+    def read_record(self, names: tuple[str, ...], index: int) -> dict[str, Any] | None: ...
     def fill(
         self, entries: Entries, out: Block, mapped: bool = False, padded: bool = False
     ) -> None: ...

@@ -1,6 +1,7 @@
 """One column at one commit: all that reading needs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from tastore._kernel import kernel
 from tastore._model.dtypes import Array
 from tastore._model.entries import DAMAGED, Entries, Header
 from tastore._model.errors import CorruptionError, damage
-from tastore._model.indices import Block
+from tastore._model.indices import Block, Indices
 
 
 class View:
@@ -144,18 +145,15 @@ class View:
         """Return a function like `read` that follows later commits, for use outside a read."""
         return self.column.kernel.read
 
-    def read(self, index: int, mapped: bool = True) -> Array | None:
-        """Return one element quickly. None means: ask `entries` and `fill`, which say why not."""
-        value = self.column.kernel.read(index, self.point, mapped)
+    def read(self, key: int | Indices, mapped: bool = True) -> Array | None:
+        """Return an element or a small batch quickly. None means: use `entries` and `fill`."""
+        value = self.column.kernel.read(key, self.point, mapped)
         self.log.check_not_overtaken(self.point)
         return value
 
-    def read_fields(self, numbers: Sequence[int], index: int) -> list[Array | None]:
-        """Like `read`, for several columns of records."""
-        log, point = self.log, self.point
-        values = [log.field(number).kernel.read(index, point) for number in numbers]
-        log.check_not_overtaken(point)
-        return values
+    def read_record(self, names: tuple[str, ...], index: int) -> dict[str, Any] | None:
+        """Like `read`, for those fields of a record. Scalar text comes as str or bytes."""
+        return kernel.read_record(self.log.named_fields(names), index, self.point)
 
     def fill(
         self, entries: Entries, out: Block, mapped: bool = False, padded: bool = False

@@ -26,16 +26,16 @@ static bool set_shape(Column *column, PyObject *shape) {
 
 static PyObject *column_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     static char *names[] = {
-        "log", "number", "seed", "dtype", "shape", "raw", "slotted", "per_shard", "data_start",
-        "prefix_bytes", "entry_dtype", "field_starts", "zero_bounds", "indexes", "readers", "maps",
-        "writers", "decode", "threads", "open_files", NULL};
+        "log", "number", "seed", "dtype", "shape", "raw", "compressed", "slotted", "per_shard",
+        "data_start", "prefix_bytes", "entry_dtype", "field_starts", "zero_bounds", "indexes",
+        "readers", "maps", "writers", "decode", "threads", "open_files", NULL};
     Column given = {0};
     PyObject *shape;
     long long *starts = given.field_starts;
     if (!PyArg_ParseTupleAndKeywords(
-            args, keywords, "O!iKO!OppLLLO!(LLLLLLLL)OO!OOOOii", names, &LogType, &given.log,
+            args, keywords, "O!iKO!OpppLLLO!(LLLLLLLL)OO!OOOOii", names, &LogType, &given.log,
             &given.number, &given.seed, &PyArrayDescr_Type, &given.dtype, &shape, &given.raw,
-            &given.slotted, &given.per_shard, &given.data_start, &given.prefix_bytes,
+            &given.compressed, &given.slotted, &given.per_shard, &given.data_start, &given.prefix_bytes,
             &PyArrayDescr_Type, &given.entry_dtype, starts, starts + 1, starts + 2, starts + 3,
             starts + 4, starts + 5, starts + 6, starts + 7, &given.zero_bounds, &PyDict_Type,
             &given.indexes, &given.readers, &given.maps, &given.writers, &given.decode,

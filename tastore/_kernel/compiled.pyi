@@ -75,6 +75,7 @@ class Column:
         dtype: DType,
         shape: Shape | None,  # None if ragged.
         raw: bool,
+        compressed: bool,
         slotted: bool,
         per_shard: int,
         data_start: int,
@@ -119,6 +120,12 @@ class Column:
         `key` is an int or, if the column is raw and stacked, a short vector of int64. Return None
         for any other key, and unless all that it names is written, intact and can be read.
         """
+
+def read_record(columns: dict[str, Column], index: int, point: Point, /) -> dict[str, Any] | None:
+    """`Column.read` of one element in each column, with scalar text as str or bytes.
+
+    Also return None if a flush has begun, since the fields might then be of different commits.
+    """
 
 @final
 class Commit:

@@ -254,18 +254,38 @@ static int copy_one(Column *column, const Entry *entry, char *target, bool mappe
 
 /* A slot's place is known before its entry is, so the two can come from memory at once. */
 static void prefetch_slot(const Column *column, int64_t index) {
-    PyObject *key = PyDict_Check(column->maps) ? PyLong_FromLongLong(index >> column->shard_bits) : NULL;
-    PyObject *map = key ? PyDict_GetItem(column->maps, key) : NULL;
+    PyObject *map = column->slotted && index >= 0 ? known_in(column->maps, index >> column->shard_bits) : NULL;
     PyArrayObject *bytes = map ? part_of(map, 0) : NULL;
     int64_t offset = column->data_start + (index & (column->per_shard - 1)) * column->element_bytes;
     if (bytes && offset + column->element_bytes <= PyArray_NBYTES(bytes))
         prefetch_start(PyArray_BYTES(bytes) + offset, column->element_bytes);
-    Py_XDECREF(key);
 }
 
-static PyObject *read_one(Column *column, const Point *point, int64_t index, bool mapped) {
-    overlay_prefetch_slot(&column->log->overlay, column->number, index);
-    if (column->slotted && mapped) prefetch_slot(column, index);
+/* The str or bytes in an uncompressed vlen chunk of one item, or None if it is no such thing. */
+static PyObject *plain_text(const Column *column, PyObject *stored) {
+    const char *data = PyBytes_AS_STRING(stored);
+    Py_ssize_t length = PyBytes_GET_SIZE(stored) - 8;
+    uint32_t prefix[2] = {1, (uint32_t)length};
+    if (length < 0 || memcmp(data, prefix, sizeof prefix)) Py_RETURN_NONE;
+    if (column->dtype->type_num == NPY_OBJECT) return PyBytes_FromStringAndSize(data + 8, length);
+    PyObject *text = PyUnicode_DecodeUTF8(data + 8, length, NULL);
+    if (text || !PyErr_ExceptionMatches(PyExc_UnicodeError)) return text;
+    PyErr_Clear();
+    Py_RETURN_NONE;
+}
+
+/* Turn the stored bytes of a column that is not raw into an array or, if `as_text`, one string. */
+static PyObject *decoded(const Column *column, PyObject *stored, int ndim, const npy_intp *dims,
+                         bool as_text) {
+    if (as_text && !column->compressed) return plain_text(column, stored);
+    PyObject *value =
+        PyObject_CallFunction(column->decode, "ON", stored, PyArray_IntTupleFromIntp(ndim, dims));
+    if (as_text && value && value != Py_None) Py_SETREF(value, PyObject_CallMethod(value, "item", NULL));
+    return value;
+}
+
+static PyObject *read_one(Column *column, const Point *point, int64_t index, bool mapped,
+                          bool as_text) {
     AnyEntry any;
     const Entry *entry = &any.entry;
     unsigned states;
@@ -282,10 +302,15 @@ static PyObject *read_one(Column *column, const Point *point, int64_t index, boo
     char *target = column->raw ? PyArray_DATA((PyArrayObject *)value) : PyBytes_AS_STRING(value);
     int is_intact = copy_one(column, entry, target, mapped);
     if (is_intact <= 0) Py_SETREF(value, is_intact ? NULL : Py_NewRef(Py_None));
-    else if (!column->raw)
-        return PyObject_CallFunction(column->decode, "NN", value,
-                                     PyArray_IntTupleFromIntp(ndim, dims));
+    else if (!column->raw) Py_SETREF(value, decoded(column, value, ndim, dims, as_text));
     return value;
+}
+
+/* Python meets an OSError again on the general way, and names the array. */
+static PyObject *none_if_os_error(PyObject *result) {
+    if (result || !PyErr_ExceptionMatches(PyExc_OSError)) return result;
+    PyErr_Clear();
+    Py_RETURN_NONE;
 }
 
 PyObject *column_read(Column *column, PyObject *const *args, Py_ssize_t count) {
@@ -302,10 +327,40 @@ PyObject *column_read(Column *column, PyObject *const *args, Py_ssize_t count) {
     int64_t index;
     PyObject *result = NULL;
     bool mapped = count < 3 || args[2] == Py_True;
-    if (is_batch) result = read_stacked(column, point, args[0], mapped);
-    else if (as_int64(args[0], &index)) result = read_one(column, point, index, mapped);
+    if (is_batch) {
+        result = read_stacked(column, point, args[0], mapped);
+    } else if (as_int64(args[0], &index)) {
+        overlay_prefetch_slot(&column->log->overlay, column->number, index);
+        if (mapped) prefetch_slot(column, index);
+        result = read_one(column, point, index, mapped, false);
+    }
     Py_DECREF(point);
-    if (result || !PyErr_ExceptionMatches(PyExc_OSError)) return result;
-    PyErr_Clear(); /* Python meets it again, and names the array. */
-    Py_RETURN_NONE;
+    return none_if_os_error(result);
+}
+
+PyObject *read_record(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    int64_t index;
+    if (count != 3 || !PyDict_CheckExact(args[0]) || !Py_IS_TYPE(args[2], &PointType) ||
+        !as_int64(args[1], &index))
+        return misuse();
+    PyObject *name, *object;
+    for (Py_ssize_t at = 0; PyDict_Next(args[0], &at, &name, &object);) {
+        if (!Py_IS_TYPE(object, &ColumnType)) return misuse();
+        if (index < 0 || ((Column *)object)->readers == Py_None) Py_RETURN_NONE;
+        prefetch_entry((Column *)object, index);
+        prefetch_slot((Column *)object, index);
+    }
+    PyObject *record = PyDict_New();
+    for (Py_ssize_t at = 0; record && PyDict_Next(args[0], &at, &name, &object);) {
+        Column *column = (Column *)object;
+        bool is_text = !column->ndim && PyDataType_REFCHK(column->dtype);
+        PyObject *value = read_one(column, (Point *)args[2], index, true, is_text);
+        if (value == Py_None || (value && log_is_leaving(column->log))) {
+            Py_DECREF(value), Py_DECREF(record);
+            Py_RETURN_NONE;
+        }
+        if (!value || PyDict_SetItem(record, name, value)) Py_CLEAR(record);
+        Py_XDECREF(value);
+    }
+    return none_if_os_error(record);
 }

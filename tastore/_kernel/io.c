@@ -31,6 +31,15 @@ int fd_of(PyObject *descriptor) {
     return (int)fd;
 }
 
+/* table.get(key), borrowed, or NULL. It runs no Python code, and sets no exception. */
+PyObject *known_in(PyObject *table, int64_t key) {
+    PyObject *number = PyDict_Check(table) ? PyLong_FromLongLong(key) : NULL;
+    PyObject *found = number ? PyDict_GetItem(table, number) : NULL;
+    if (number) Py_DECREF(number);
+    else PyErr_Clear();
+    return found;
+}
+
 /* table[key], where the table is a dict that opens what it lacks. */
 PyObject *from_table(PyObject *table, int64_t key) {
     PyObject *number = PyLong_FromLongLong(key);

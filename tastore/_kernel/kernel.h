@@ -87,6 +87,7 @@ void allocate(PyObject *descriptor, int64_t offset, int64_t length);
 bool write_at(PyObject *descriptor, const char *data, int64_t length, int64_t offset);
 struct Log;
 bool store_word(struct Log *log, int position, uint64_t word);
+PyObject *known_in(PyObject *table, int64_t key);
 PyObject *from_table(PyObject *table, int64_t key);
 
 /* overlay.c: where in the log each element's entries lie. Use it only with the GIL held. */
@@ -103,6 +104,7 @@ typedef struct {
 typedef struct {
     uint32_t node; /* The key's last, counted from 1; 0 if the slot is free. */
     uint32_t hint; /* That node's position, cut short: enough to start loading the entry. */
+    uint32_t tag;  /* The key, cut short, so that other keys are passed without loading nodes. */
 } Slot;
 
 typedef struct {
@@ -166,7 +168,7 @@ typedef struct {
     int number, width, entry_bytes;
     unsigned long long seed;
     long long per_shard, data_start, prefix_bytes;
-    int shard_bits, slotted, raw;
+    int shard_bits, slotted, raw, compressed;
     PyArray_Descr *dtype;
     int ndim; /* Of every element, or -1 if they are ragged. */
     npy_intp dims[MAX_WIDTH];
@@ -188,12 +190,14 @@ int64_t entry_value_bytes(const Column *column, const Entry *entry);
 void make_blank(const Column *column, Entry *entry, int64_t index, uint32_t state);
 bool look_up(Column *column, const Point *point, const int64_t *indices, int64_t count,
              PyObject *batch, char *entries, unsigned *states, npy_bool *in_log);
+void prefetch_entry(const Column *column, int64_t index);
 bool is_entry_vector(const Column *column, PyObject *object);
 
 /* copy.c */
 
 PyObject *column_copy(Column *column, PyObject *const *args, Py_ssize_t count);
 PyObject *column_read(Column *column, PyObject *const *args, Py_ssize_t count);
+PyObject *read_record(PyObject *module, PyObject *const *args, Py_ssize_t count);
 
 /* fetch.c, which needs no GIL. */
 

@@ -137,11 +137,7 @@ static bool read_run(const Column *column, const Run *run, char *entries) {
 
 /* On the first index file that it lacks, the table is shown the batch, to fetch all at once. */
 static PyObject *index_file(Column *column, int64_t shard, PyObject **batch) {
-    if (*batch) {
-        PyObject *key = PyLong_FromLongLong(shard);
-        PyObject *file = key ? Py_XNewRef(PyDict_GetItemWithError(column->indexes, key)) : NULL;
-        Py_XDECREF(key);
-        if (file || PyErr_Occurred()) return file;
+    if (*batch && !known_in(column->indexes, shard)) {
         PyObject *result = PyObject_CallMethod(column->indexes, "prepare", "(O)", *batch);
         if (!result) return NULL;
         Py_DECREF(result);
@@ -181,14 +177,26 @@ static bool find_file(Files *files, Run *run) {
     return true;
 }
 
+static void prefetch_run(const Column *column, const Run *run) {
+    const char *fields[INDEX_FIELDS];
+    if (!locate_fields(column, run, NULL, fields)) return;
+    for (int field = 0; field < INDEX_FIELDS; field++)
+        if (fields[field]) __builtin_prefetch(fields[field]);
+}
+
+/* Start loading what a lookup of this element will need, as far as the files are open. */
+void prefetch_entry(const Column *column, int64_t index) {
+    overlay_prefetch_slot(&column->log->overlay, column->number, index);
+    Run run = {0, 1, index, {.held = known_in(column->indexes, index >> column->shard_bits), .fd = -1}};
+    if (run.file.held && understand(column, &run.file)) prefetch_run(column, &run);
+    PyErr_Clear(); /* The lookup meets it again. */
+}
+
 static bool read_group(Files *files, Run *runs, int count, char *entries) {
     bool ok = true;
     for (int k = 0; ok && k < count; k++) {
-        const char *fields[INDEX_FIELDS];
         ok = find_file(files, runs + k);
-        if (ok && count > 1 && locate_fields(files->column, runs + k, NULL, fields))
-            for (int field = 0; field < INDEX_FIELDS; field++)
-                if (fields[field]) __builtin_prefetch(fields[field]);
+        if (ok && count > 1) prefetch_run(files->column, runs + k);
     }
     for (int k = 0; k < count; k++) {
         ok = ok && read_run(files->column, runs + k, entries);

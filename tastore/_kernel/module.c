@@ -35,7 +35,10 @@ static void choose_hasher(void) {
 #endif
 }
 
-static PyMethodDef functions[] = {{"route_io", route_io, METH_O, NULL}, {0}};
+static PyMethodDef functions[] = {
+    {"route_io", route_io, METH_O, NULL},
+    {"read_record", (PyCFunction)(void (*)(void))read_record, METH_FASTCALL, NULL},
+    {0}};
 
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT, .m_name = "tastore._kernel.compiled", .m_size = -1,

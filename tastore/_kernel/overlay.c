@@ -15,12 +15,21 @@ static uint64_t home_of(const Overlay *overlay, uint64_t key) {
     return key * 0x9E3779B97F4A7C15ULL >> (64 - overlay->slot_bits);
 }
 
+static uint32_t tag_of(uint64_t key) { return (uint32_t)(key ^ key >> 27); }
+
+/* The first slot from `at` on that is free, or may be the key's. */
+static Slot *likely_slot(const Overlay *overlay, uint64_t key, uint64_t at) {
+    for (uint64_t mask = (1ULL << overlay->slot_bits) - 1;; at++) {
+        Slot *slot = overlay->slots + (at & mask);
+        if (!slot->node || slot->tag == tag_of(key)) return slot;
+    }
+}
+
 static Slot *slot_of(const Overlay *overlay, uint64_t key) {
-    uint64_t mask = (1ULL << overlay->slot_bits) - 1;
-    uint64_t at = home_of(overlay, key);
-    while (overlay->slots[at].node && overlay->nodes[overlay->slots[at].node - 1].key != key)
-        at = (at + 1) & mask;
-    return overlay->slots + at;
+    Slot *slot = likely_slot(overlay, key, home_of(overlay, key));
+    while (slot->node && overlay->nodes[slot->node - 1].key != key)
+        slot = likely_slot(overlay, key, (uint64_t)(slot - overlay->slots) + 1);
+    return slot;
 }
 
 static bool make_room_in(void **items, uint32_t count, uint32_t *room, size_t item_bytes) {
@@ -42,9 +51,10 @@ static bool make_room(Overlay *overlay) {
         free(overlay->slots);
         overlay->slots = slots;
         overlay->slot_bits = bits;
-        for (uint32_t k = 0; k < overlay->node_count; k++)
-            *slot_of(overlay, overlay->nodes[k].key) =
-                (Slot){k + 1, (uint32_t)overlay->nodes[k].position};
+        for (uint32_t k = 0; k < overlay->node_count; k++) {
+            const Node *node = overlay->nodes + k;
+            *slot_of(overlay, node->key) = (Slot){k + 1, (uint32_t)node->position, tag_of(node->key)};
+        }
     }
     return true;
 }
@@ -66,7 +76,7 @@ bool overlay_add(Overlay *overlay, int column, int64_t index, bool is_block, int
     overlay->key_count += !slot->node;
     overlay->has_blocks |= is_block;
     if (column != EVERY_COLUMN) overlay->lone_columns |= 1ULL << column % 64;
-    *slot = (Slot){++overlay->node_count, (uint32_t)position};
+    *slot = (Slot){++overlay->node_count, (uint32_t)position, tag_of(key)};
     return true;
 }
 
@@ -112,6 +122,11 @@ static const Slot *home_slot(const Overlay *overlay, int column, int64_t index) 
     return overlay->slots + home_of(overlay, key_of(column, index, false));
 }
 
+static Slot guess_slot(const Overlay *overlay, int column, int64_t index) {
+    uint64_t key = key_of(column, index, false);
+    return *likely_slot(overlay, key, home_of(overlay, key));
+}
+
 /* Finding an element misses the cache for its slot, and then for its node and its entry. */
 void overlay_prefetch_slot(const Overlay *overlay, int column, int64_t index) {
     if (!overlay->node_count) return;
@@ -121,9 +136,9 @@ void overlay_prefetch_slot(const Overlay *overlay, int column, int64_t index) {
 
 void overlay_prefetch_entry(const Overlay *overlay, int column, int64_t index, const char *log) {
     if (!overlay->node_count) return;
-    uint32_t shared = overlay->start_count ? home_slot(overlay, EVERY_COLUMN, index)->node : 0;
+    uint32_t shared = overlay->start_count ? guess_slot(overlay, EVERY_COLUMN, index).node : 0;
     if (shared) __builtin_prefetch(overlay->nodes + shared - 1);
-    Slot slot = has_lone_nodes(overlay, column) ? *home_slot(overlay, column, index) : (Slot){0, 0};
+    Slot slot = has_lone_nodes(overlay, column) ? guess_slot(overlay, column, index) : (Slot){0};
     if (!slot.node) return;
     __builtin_prefetch(overlay->nodes + slot.node - 1);
     __builtin_prefetch(log + slot.hint);

@@ -23,13 +23,6 @@ static Column *column_at(const Writer *writer, Py_ssize_t k) {
     return (Column *)PyTuple_GET_ITEM(writer->columns, k);
 }
 
-static bool has_key(PyObject *table, int64_t key) {
-    PyObject *number = PyLong_FromLongLong(key);
-    bool found = number && PyDict_Contains(table, number) > 0;
-    Py_XDECREF(number);
-    return found;
-}
-
 static bool take_file_lock(int fd) {
     if (!flock(fd, LOCK_EX | LOCK_NB)) return true;
     bool is_taken = false;
@@ -61,13 +54,13 @@ static int is_column_ready(Column *column, const Point *point, int64_t index, bo
     unsigned states;
     if (index < point->at.size) {
         if (replacing && goes_to_log(column, 1, index)) return 1;
-        bool is_known = has_key(column->indexes, shard) ||
+        bool is_known = known_in(column->indexes, shard) ||
                         overlay_find(&column->log->overlay, column->number, index, 0, INT64_MAX);
         if (!is_known) return 0;
         if (!look_up(column, point, &index, 1, NULL, present.room, &states, NULL)) return -1;
     }
     if (present.entry.state != UNWRITTEN && !replacing) return 0;
-    return (column->slotted && present.entry.state == WRITTEN) || has_key(column->writers, shard);
+    return (column->slotted && present.entry.state == WRITTEN) || known_in(column->writers, shard);
 }
 
 static PyObject *write_locked(Writer *writer, PyObject *place, PyObject *values, bool replacing) {

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 import tastore
-from tastore._engine import column, log, transaction
+from tastore._engine import column, log, transaction, view
 from tastore._kernel import twin
 
 
@@ -19,7 +19,7 @@ def kernels():
 @contextmanager
 def using(kernel):
     with ExitStack() as patches:
-        for module in (column, log, transaction):
+        for module in (column, log, transaction, view):
             patches.enter_context(mock.patch.object(module, "kernel", kernel))
         yield
 

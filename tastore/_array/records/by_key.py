@@ -27,13 +27,16 @@ class ByKey(MutableMapping[Any, Record]):
 
     def __init__(self, columns: Columns, keys: Keys) -> None:
         self._columns, self._keys, self._handle = columns, keys, columns.handle
+        self._name = str(columns.manifest.key)
 
     def __getitem__(self, key: Any) -> Record:
-        key = self._known(key)
-        record = self._handle.store.read(lambda view: self._columns.with_key(view, self._keys, key))
-        if record is None:
-            raise missing_key(self._columns.where, key)
-        return record
+        store, columns, key = self._handle.store, self._columns, self._known(key)
+        view = store.current()
+        for index in self._keys.known_candidates(view, key):
+            record = view.read_record(columns.names, index)
+            if record is not None and record.get(self._name) == key:
+                return record
+        return store.read(lambda view: columns.one(view, self._index(view, key)))
 
     def __contains__(self, key: Any) -> bool:
         try:
@@ -47,14 +50,14 @@ class ByKey(MutableMapping[Any, Record]):
 
     def _set(self, key: Any, record: Any, replacing: bool) -> None:
         store, columns = self._handle.writable_store, self._columns
-        key, name = self._keys.as_key(key), columns.manifest.key
+        key, name = self._keys.as_key(key), self._name
         if isinstance(record, Mapping):
             if name in record and (other := self._keys.as_key(record[name])) != key:
                 raise InvalidArgumentError(
                     f"Cannot set the key {key!r:.200} of {columns.where}: the record's field "
                     f"{name!r} says {other!r:.200}. Leave that field out."
                 )
-            record = {**record, str(name): key}
+            record = {**record, name: key}
         arrays = writing.as_record(columns, record, may_lack=True)
 
         def put(view: View) -> None:

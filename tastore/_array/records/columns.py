@@ -7,7 +7,7 @@ import numpy as np
 
 from tastore._array import indexing, streaming
 from tastore._array.handle import Handle
-from tastore._array.records.keys import Key, Keys
+from tastore._array.records.keys import Keys
 from tastore._engine.view import View
 from tastore._format.geometry import Geometry
 from tastore._format.manifest import RecordsManifest
@@ -32,7 +32,7 @@ class Columns:
         self.is_selection = names is not None
         self.fields = {name: handle.on_field(numbers[name]) for name in names or numbers}
         self.keys = None if manifest.key is None else Keys(handle.on_field(numbers[manifest.key]))
-        self._numbers = [field.number for field in self.fields.values()]
+        self.names = tuple(self.fields)
         self.are_raw = all(Geometry(f.manifest, None).raw for f in self.fields.values())
         self._texts = [
             name
@@ -57,18 +57,8 @@ class Columns:
                 field.close()
 
     def one(self, view: View, index: int) -> Record:
-        record = self._read_quickly(view, index)
+        record = view.read_record(self.names, index)
         return record or self.separate(self.many(view, self._position(view, index)))[0]
-
-    def with_key(self, view: View, keys: Keys, key: Key) -> Record | None:
-        """Return the record that has `key`, if there is one."""
-        if self.manifest.key in self.fields:  # Reading the record confirms the hit.
-            for index in keys.candidates(view, key):
-                record = self._read_quickly(view, index)
-                if record is not None and record[self.manifest.key] == key:
-                    return record
-        found = keys.find_one(view, key)
-        return None if found is None else self.one(view, found)
 
     def many(
         self, view: View, indices: Indices, streams: bool = False, stacked: str | None = None
@@ -111,16 +101,6 @@ class Columns:
     def separate(self, batch: Mapping[str, Block]) -> list[Record]:
         values = zip(*map(streaming.separate, batch.values()), strict=True)
         return [dict(zip(batch, record, strict=True)) for record in values]
-
-    def _read_quickly(self, view: View, index: int) -> Record | None:
-        """None means: ask `many`, which reads it or says why not."""
-        record: Record = dict(zip(self.fields, view.read_fields(self._numbers, index), strict=True))
-        for value in record.values():
-            if value is None:
-                return None
-        for name in self._texts:
-            record[name] = record[name].item()
-        return record
 
     def _with_plain_text(self, batch: Record) -> Record:
         for name in self._texts:

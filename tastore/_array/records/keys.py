@@ -4,7 +4,6 @@ No file lists the keys: the key field's index already holds a hash of each. A ta
 is built at first use and kept current from the log, and each hit is confirmed by reading the key.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -26,10 +25,14 @@ Key = str | bytes | int
 _INDEX_BITS = 31  # A word of the table is the top of a hash, with an index below it.
 _INDEX_MASK = 2**_INDEX_BITS - 1
 _LEAST_RECENT = 2**16
+_WORDS_IN_A_BUCKET = 4
 
 
 class _Table:
-    """Which records may have a given hash. It only gains candidates, so threads can share it."""
+    """A table from the hash of a key to the records that may have it.
+
+    It only gains candidates, so threads can share it.
+    """
 
     def __init__(self, view: View) -> None:
         self.damaged: set[int] = set()
@@ -40,6 +43,11 @@ class _Table:
             words[count : (count := count + len(found))] = found
         words[:count].sort()
         self._sorted = words[:count].data
+        # Hashes are spread evenly, so their first bits say nearly where a word is.
+        bits = max(1, (count // _WORDS_IN_A_BUCKET).bit_length())
+        self._shift = 64 - bits
+        starts = words[:count].searchsorted(np.arange(2**bits, dtype=np.uint64) << self._shift)
+        self._bucket_starts = np.append(starts, count).astype(np.uint32).data
         self._recent: dict[int, set[int]] = {}
         self._room = max(_LEAST_RECENT, count // 8)
         self.view = view
@@ -56,12 +64,11 @@ class _Table:
         return True
 
     def candidates(self, checksum: int) -> list[int]:
-        top, words = checksum >> _INDEX_BITS, self._sorted
-        found = list(self._recent.get(top, ()))
-        at = bisect_left(words, top << _INDEX_BITS)
-        while at < len(words) and (word := words[at]) >> _INDEX_BITS == top:
-            found.append(word & _INDEX_MASK)
-            at += 1
+        top, bucket, starts = checksum >> _INDEX_BITS, checksum >> self._shift, self._bucket_starts
+        found = list(self._recent[top]) if top in self._recent else []
+        for word in self._sorted[starts[bucket] : starts[bucket + 1]]:
+            if word >> _INDEX_BITS == top:
+                found.append(word & _INDEX_MASK)
         return found
 
     def _words(self, entries: Entries) -> Array:
@@ -93,15 +100,17 @@ class Keys:
             raise ShapeError(f"A key of {self.handle.where} is one value, got shape {value.shape}.")
         return value.item()  # type: ignore[no-any-return]
 
-    def candidates(self, view: View, key: Key) -> list[int]:
-        """Return indices among which is that of the record with this key, if it is intact."""
-        return self._table(view).candidates(xxh3_64_intdigest(self._stored(key)))
+    def known_candidates(self, view: View, key: Key) -> list[int]:
+        """Return indices that may have this key, or none if the table is not up to date."""
+        table: _Table | None = self.handle.memory.get(_Table)
+        if table is None or table.view.point is not view.point:
+            return []
+        return table.candidates(xxh3_64_intdigest(self._stored(key)))
 
     def find_one(self, view: View, key: Key) -> int | None:
-        table, column = self._table(view), (self.handle.number,)
+        table, field = self._table(view), view.of(self.handle.number)
         for index in table.candidates(xxh3_64_intdigest(self._stored(key))):
-            (found,) = view.read_fields(column, index)
-            if found is None:  # Cleared since, damaged, or not on this machine.
+            if (found := field.read(index)) is None:  # Cleared since, damaged, or not on this machine.
                 break
             if found.item() == key:
                 return index

@@ -5,13 +5,13 @@ It is written for clarity. A property test holds the C to the same results and t
 
 from typing import Any
 
-from tastore._kernel.twin.column import Column
+from tastore._kernel.twin.column import Column, read_record
 from tastore._kernel.twin.commit import Commit
 from tastore._kernel.twin.log import Log, Point
 
 INSTRUCTIONS = "none"
 
-__all__ = ["INSTRUCTIONS", "Column", "Commit", "Log", "Point", "Writer", "route_io"]
+__all__ = ["INSTRUCTIONS", "Column", "Commit", "Log", "Point", "Writer", "read_record", "route_io"]
 
 
 class Writer:

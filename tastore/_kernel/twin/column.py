@@ -40,6 +40,7 @@ class Column:
     dtype: DType
     shape: Shape | None
     raw: bool
+    compressed: bool
     slotted: bool
     per_shard: int
     data_start: int
@@ -204,6 +205,15 @@ class Column:
             except EOFError:
                 return False
         return True
+
+
+def read_record(columns: dict[str, Column], index: int, point: Point) -> dict[str, Any] | None:
+    record = {}
+    for name, column in columns.items():
+        if (value := column.read(index, point)) is None or column.log.is_leaving():
+            return None
+        record[name] = value.item() if column.shape == () and value.dtype.hasobject else value
+    return record
 
 
 def _bytes_of(array: Array) -> Array:

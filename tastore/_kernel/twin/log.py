@@ -8,12 +8,15 @@ import numpy as np
 from tastore._format.log import (
     FIRST_RECORD,
     HEAD,
+    MOVED,
     RECORD_HEADERS,
+    SEALED,
     SYNCING,
     Record,
     RecordFormat,
     encode_head,
     end_of,
+    flags_of,
 )
 from tastore._model.dtypes import Array
 from tastore._model.indices import BLOCK_BYTES, runs
@@ -64,6 +67,10 @@ class Log:
             point = self.replay(end)
             return point if point.end == end else None
         return self.point if head and head == self.known_head else None
+
+    def is_leaving(self) -> bool:
+        """Tell whether a flush may have begun to change the other files, or the folder is going."""
+        return bool(flags_of(self._words[HEAD]) & (SEALED | MOVED))
 
     def replay(self, limit: int) -> Point:
         point, limit, log = self.point, min(limit, self.readable), self.data.data

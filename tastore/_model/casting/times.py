@@ -20,7 +20,7 @@ def is_time(kind: type) -> bool:
 
 
 def from_plain(value: Any, dtype: DType) -> Array | None:
-    """The quick way, for one NumPy time in the right unit. None means to go the general way."""
+    """Cast one NumPy time in the right unit, quickly. Return None for anything else."""
     return np.array(value) if type(value) is dtype.type and value.dtype == dtype else None
 
 
@@ -62,9 +62,13 @@ def _from_items(items: list[Any], dtype: DType) -> Array:
 def _from_one_unit(given: list[Any], dtype: DType) -> Array:
     if isinstance(given[0], np.datetime64 | np.timedelta64):
         return from_array(np.array(given), dtype)
-    parsed = np.array(given, f"{dtype.kind}8")
-    if isinstance(given[0], str) and dtype.kind == "M":
-        seconds = np.array(given, "M8[s]")
+    if dtype.kind == "m":  # Text that is a span of time is a bare count, or "NaT".
+        return np.array(given, dtype)
+    seconds = np.array(given, "M8[s]")
+    if np.isnat(seconds).all():  # These would parse as of no unit, which NumPy deprecates.
+        return np.array(given, dtype)
+    parsed = np.array(given, "M8")
+    if isinstance(given[0], str):
         wrapped = (_whole_seconds(parsed) != seconds) & ~np.isnat(seconds)
         if wrapped.any():
             raise UnfitValueError(

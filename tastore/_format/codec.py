@@ -73,10 +73,9 @@ class Codec:
     def decode(self, stored: bytes, shape: Shape) -> Array | None:
         """Return the value, or None if the bytes are no value of that shape."""
         try:
-            if not shape and self._compression is None:
-                if stored[: VLEN_PREFIX.size] != VLEN_PREFIX.pack(
-                    1, len(item := stored[VLEN_PREFIX.size :])
-                ):
+            if not shape and self._compression is None:  # One string, as in `encode`.
+                prefix, item = stored[: VLEN_PREFIX.size], stored[VLEN_PREFIX.size :]
+                if prefix != VLEN_PREFIX.pack(1, len(item)):
                     return None
                 return np.array(item.decode() if self._dtype.kind == "T" else item, self._dtype)
             value = np.empty(shape, self._dtype)

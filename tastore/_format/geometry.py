@@ -29,10 +29,9 @@ def index_name(shard: int) -> str:
 
 
 class Geometry:
-    """Where a column's elements lie, as follows from its manifest and the element shape.
+    """The sizes and places of a column's shards, which follow from its manifest and shape.
 
-    A stacked array has no elements until its shape is known, so nothing rests on the
-    placeholder that stands in until then.
+    A stacked array whose shape is not known yet has no values, and counts as of shape (0,).
     """
 
     def __init__(self, manifest: Manifest, element_shape: PartialShape) -> None:
@@ -94,5 +93,5 @@ class Geometry:
         return [items[at : at + n] for at, n in zip(starts.tolist(), counts.tolist(), strict=True)]
 
     def bytes_in_memory(self, entries: Entries) -> Array:
-        """An entry's own count leaves out zero elements, and the overhead of text."""
+        """Return each element's size. `nbytes` alone misses zeros, and the overhead of text."""
         return np.asarray(np.maximum(entries["nbytes"], self.item_counts(entries) * self.itemsize))

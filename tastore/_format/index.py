@@ -47,7 +47,7 @@ def guards(entries: Entries, names: list[str], seed: int) -> Array:
 
 
 class IndexFormat:
-    """How the index files of one column are laid out."""
+    """The layout of one column's index files."""
 
     def __init__(self, manifest: Manifest, geometry: Geometry) -> None:
         self._geometry, self._width, self._seed = geometry, manifest.width, manifest.seed
@@ -60,7 +60,7 @@ class IndexFormat:
         self.field_starts = tuple(self._starts.get(name, -1) for name in FIELD_NAMES)
 
     def first_field(self, read: Callable[[int, int], bytes], size: int) -> int | None:
-        """Find the fields in a file of `size` bytes, given ``read(offset, length)``, if it can."""
+        """Return where a file's fields start, or None. `read` takes an offset and a length."""
         try:
             # After the magic come two messages, each a marker, a length and that much metadata.
             position = 16 + _LENGTH.unpack(read(12, 4))[0]

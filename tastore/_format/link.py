@@ -17,18 +17,15 @@ from tastore._format.manifest import (
 )
 from tastore._model.dtypes import Array
 from tastore._model.entries import Entries
-from tastore._model.errors import damage
+from tastore._model.errors import CorruptionError
 from tastore._model.limits import MAX_SIZE
 
 VERSIONS_FOLDER = ".tastore-versions"  # No field can have this name.
 # With a suffix, it is one that is still being written.
 VERSION_FILE = re.compile(r"[0-9a-f]{32}-\d{10}\.arrow(\.[0-9a-f]{32})?")
 
-PARTS = pa.list_(pa.struct({"path": pa.string(), "field": pa.string(), "uuid": pa.string()}))
+_PART = pa.struct({"path": pa.string(), "field": pa.string(), "uuid": pa.string()})
 SEGMENT = np.dtype([("part", "<i8"), ("first", "<i8"), ("stop", "<i8"), ("digest", "<u8")])
-_SEGMENTS = pa.list_(
-    pa.list_(pa.struct({n: pa.from_numpy_dtype(SEGMENT[n]) for n in SEGMENT.names or ()}))
-)
 
 
 class Part(NamedTuple):
@@ -58,7 +55,7 @@ class Version(NamedTuple):
 
 
 def parts_array(parts: Sequence[Part]) -> pa.StructArray:
-    return pa.array([part._asdict() for part in parts], PARTS.value_type)
+    return pa.array([part._asdict() for part in parts], _PART)
 
 
 def version_id(uuid: str, number: int) -> str:
@@ -84,9 +81,8 @@ def digest_of(entries: Entries) -> int:
 
 
 def encode_version(version: Version) -> bytes:
-    rows = np.concatenate(version.segments)
-    kind = _SEGMENTS.value_type.value_type
-    flat = pa.StructArray.from_arrays([rows[item.name].copy() for item in kind], fields=list(kind))
+    rows, names = np.concatenate(version.segments), SEGMENT.names or ()
+    flat = pa.StructArray.from_arrays([rows[name].copy() for name in names], names)
     columns = pa.ListArray.from_arrays(np.cumsum([0, *map(len, version.segments)]), flat)
     return encode_checked_row(
         {
@@ -99,7 +95,8 @@ def encode_version(version: Version) -> bytes:
 
 def decode_version(data: bytes, location: str, identity: str) -> Version:
     name = version_name(identity)
-    row = decode_checked_row(data, location, name)
+    if (row := decode_checked_row(data)) is None:
+        raise link_damage(location, name, "fails its checksum")
     manifest = decode_manifest(row["manifest"][0].as_py(), location)
     parts, columns = row["parts"][0].values, []
     for listed in row["segments"][0].values:
@@ -109,8 +106,15 @@ def decode_version(data: bytes, location: str, identity: str) -> Version:
             segments[item.name] = found.field(item.name).to_numpy()
     is_usable = manifest.uuid == identity and len(columns) == len(manifest.columns)
     if not (is_usable and all(_are_possible(s, len(parts), manifest.size) for s in columns)):
-        raise damage(location, name, "does not describe this version")
+        raise link_damage(location, name, "does not describe this version")
     return Version(manifest, parts, columns)
+
+
+def link_damage(location: str, file: str, problem: str) -> CorruptionError:
+    return CorruptionError(
+        f"The link {location} is damaged: {file!r} {problem}. Its parts are not affected. Open "
+        'another version with version=, or link the parts afresh with if_exists="replace".'
+    )
 
 
 def _are_possible(segments: Array, part_count: int, size: int) -> bool:

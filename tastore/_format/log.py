@@ -1,7 +1,8 @@
 """The bytes of a log: what was committed since the last flush.
 
-Three words (magic, head, intent) are followed by a base record and then the ops' records. An op
-is committed once the head has been moved past its last record.
+A log starts with three 8-byte words: the magic; the *head*, which says where the committed records
+end; and the *intent*, which names the elements that an op is changing. A base record follows, and
+then the ops' records. An op is committed once the head has been moved past its last record.
 """
 
 import struct
@@ -56,7 +57,7 @@ def decode_intent(intent: int) -> range:
 
 
 class Record(NamedTuple):
-    """One record of a log, by where its parts lie and what its header says."""
+    """One record of a log: the positions of its parts, and the numbers in its header."""
 
     start: int
     notes_at: int
@@ -73,7 +74,7 @@ class Record(NamedTuple):
 
 
 class RecordFormat:
-    """How the records of one log are laid out, given the width of each column's entries."""
+    """The layout of one log's records, given the width of each column's entries."""
 
     def __init__(self, version: int, widths: Sequence[int]) -> None:
         self.version = version

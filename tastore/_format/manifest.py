@@ -1,4 +1,4 @@
-"""``attrs.arrow``: what an array or records were created with, and the user's attrs."""
+"""The *manifest*, ``attrs.arrow``: what a store was created with, and the user's attrs."""
 
 import dataclasses
 import json
@@ -28,7 +28,7 @@ _LAST_COLUMNS = {"created_attrs": pa.string(), "attrs": pa.string(), "checksum":
 
 
 class IsLinkError(ReadOnlyError):
-    """The folder holds a link. Code that knows nothing of links thus leaves it alone."""
+    """The folder holds a link. As an error, it makes code that knows no links leave it alone."""
 
     uuid: str
 
@@ -211,27 +211,29 @@ def encode_manifest(manifest: StoreManifest) -> bytes:
 
 
 def encode_link_manifest(uuid: str) -> bytes:
-    """It only says which link is there. Each of its versions has a manifest of its own."""
+    """Return a link's ``attrs.arrow``, which only names it: each version has its own manifest."""
     version = pa.array([2], _FIRST_COLUMNS["format_version"])
     columns = {"uuid": pa.array([uuid]), "kind": pa.array(["link"])}
     return encode_checked_row({"format_version": version, **columns})
 
 
 def encode_checked_row(columns: dict[str, pa.Array]) -> bytes:
+    """Return an Arrow file of one row, with the file's own checksum as its last column."""
     checksum = pa.array([(_MARK + _BLANK_DIGEST).decode()])
     return _with_digest(encode_batch(pa.record_batch(columns | {"checksum": checksum})))
 
 
-def decode_checked_row(data: bytes, location: str, name: str) -> pa.RecordBatch:
+def decode_checked_row(data: bytes) -> pa.RecordBatch | None:
+    """Return the one row of a file, or None if the file fails its checksum."""
     # Before pyarrow sees it: Arrow's own validation lets some damage through.
-    if data != _with_digest(data):
-        raise damage(location, name, "fails its checksum")
-    return pa.ipc.open_file(pa.py_buffer(data)).get_batch(0)
+    return pa.ipc.open_file(pa.py_buffer(data)).get_batch(0) if data == _with_digest(data) else None
 
 
 def decode_manifest(data: bytes, location: str) -> StoreManifest:
-    """Raises IsLinkError for that of a link."""
-    (row,) = decode_checked_row(data, location, MANIFEST).to_pylist()
+    """Return what an ``attrs.arrow`` describes. Raises IsLinkError if that is a link."""
+    if (batch := decode_checked_row(data)) is None:
+        raise damage(location, MANIFEST, "fails its checksum")
+    (row,) = batch.to_pylist()
     if row["format_version"] > NEWEST_VERSION:
         raise UnimplementedError(
             f"Cannot open {location}: it has format version {row['format_version']}, but "

@@ -1,4 +1,4 @@
-"""The JSON in a log's records, and the base record, which says where the last flush left off."""
+"""A log record's JSON *notes*, and the *base record*, which says where the last flush left off."""
 
 import json
 import struct
@@ -45,13 +45,13 @@ class ListedShards:
 
 
 class Base(NamedTuple):
-    """A store as of a flush."""
+    """What a log's base record says: the state of a store as of the last flush."""
 
     size: int
     headers: Sequence[Header]  # One for each column, as are the shards.
     shards: Sequence[ListedShards]
-    appended: int = 0
-    boot: str = ""
+    appended: int = 0  # To a ring, ever.
+    boot: str = ""  # The boot id of the machine that wrote the log.
     # Of the last few logs, oldest first: the last checksum, and an index below which it changed
     # nothing. With them, a handle that has missed some flushes need not read the whole index anew.
     history: Sequence[tuple[int, int]] = ()
@@ -81,8 +81,8 @@ def notes_of(log: memoryview, record: Record) -> Any:
 
 
 def decode_headers(manifest: StoreManifest, notes: Any) -> list[Header]:
-    """Raises one of MALFORMED. No op changes the header of a field of records."""
-    if not isinstance(manifest, Manifest):
+    """Return each column's header, or raise one of MALFORMED."""
+    if not isinstance(manifest, Manifest):  # No op changes the header of a field of records.
         return first_headers(manifest)
     shape, count = as_partial_shape(notes["element_shape"]), notes["split_count"]
     if is_full(shape):
@@ -124,9 +124,8 @@ def decode_base(manifest: StoreManifest, log: memoryview, limit: int) -> tuple[B
         history = [(last, _number(low, MAX_SIZE)) for last, low in notes.get("history", ())]
         headers = decode_headers(manifest, notes)
         most_written = _number(notes.get("most_written", size), MAX_SIZE)
-        return Base(
-            size, headers, shards, record.appended, notes["boot"], history, most_written
-        ), record
+        base = Base(size, headers, shards, record.appended, notes["boot"], history, most_written)
+        return base, record
     except MALFORMED:
         return None
 

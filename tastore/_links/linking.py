@@ -9,7 +9,7 @@ from tastore._folders.local import LocalFolder
 from tastore._folders.objects.folder import RemoteFolder
 from tastore._format.link import Version, encode_version, version_id, version_name
 from tastore._format.manifest import MANIFEST, encode_link_manifest, new_uuid
-from tastore._links.joining import Joining, Offer, linked_manifest, offers_of_link
+from tastore._links.next_version import NextVersion, PartPrefix, linked_manifest, prefixes_of_link
 from tastore._links.parts import relative_path
 from tastore._links.store import LinkStore, open_link
 from tastore._model.errors import ArrayExistsError, ArrayNotFoundError, storage_error
@@ -48,7 +48,7 @@ def _start(
 ) -> LinkStore | None:
     """Make version 1 under a new UUID, and name that. Return None if another host was first."""
     uuid = new_uuid()
-    version = _joined(folder, None, parts).version(version_id(uuid, 1))
+    version = _with_parts(folder, None, parts).version(version_id(uuid, 1))
     link = LinkStore(folder, version)
     if replaced is None and not _vacate(link, if_exists == "replace"):
         return None
@@ -62,7 +62,7 @@ def _start(
 
 
 def _append(folder: Folder, parts: Sequence[OpenPart], uuid: str) -> LinkStore | None:
-    """Return None if the link is deleted or replaced meanwhile."""
+    """Add a version, if the parts have gained. Return None if the link has gone meanwhile."""
     taken = None
     while True:
         try:
@@ -73,10 +73,10 @@ def _append(folder: Folder, parts: Sequence[OpenPart], uuid: str) -> LinkStore |
             if link_uuid(folder) == uuid:
                 raise
             return None
-        joining = _joined(folder, last.version, parts)
-        if joining.size == last.manifest.size:
+        upcoming = _with_parts(folder, last.version, parts)
+        if upcoming.size == last.manifest.size:
             return last
-        version = joining.version(version_id(uuid, taken := last.number + 1))
+        version = upcoming.version(version_id(uuid, taken := last.number + 1))
         if _publish(folder, version):
             if link_uuid(folder) == uuid:
                 return LinkStore(folder, version)
@@ -88,21 +88,21 @@ def _publish(folder: Folder, version: Version) -> bool:
     return publish_file(folder, version_name(version.manifest.uuid), encode_version(version))
 
 
-def _joined(folder: Folder, before: Version | None, parts: Sequence[OpenPart]) -> Joining:
-    joining = Joining(folder, before)
+def _with_parts(folder: Folder, before: Version | None, parts: Sequence[OpenPart]) -> NextVersion:
+    upcoming = NextVersion(folder, before)
     for open_part in parts:
         store, field = open_part()
         relative_path(folder.location, store.folder.location)  # Raises if it is out of reach.
         size = store.current().size  # First: the shape, and the flush, must cover what is linked.
         location = "/".join(filter(None, (store.folder.location, field)))
-        joining.agree_with(location, linked_manifest(store, field))
+        upcoming.agree_with(location, linked_manifest(store, field))
         if isinstance(store, LinkStore):
-            for offer in offers_of_link(store, field):
-                joining.add(offer)
+            for prefix in prefixes_of_link(store, field):
+                upcoming.add(prefix)
         else:
             _flush(store)
-            joining.add(Offer(store, field, size))
-    return joining
+            upcoming.add(PartPrefix(store, field, size))
+    return upcoming
 
 
 def _flush(store: Store) -> None:

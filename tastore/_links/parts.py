@@ -25,7 +25,7 @@ class PartError(CorruptionError):
 
 
 def relative_path(link: str, part: str) -> str:
-    """Raises InvalidArgumentError unless both lie on this machine, or in one bucket."""
+    """Return a part's path from a link. Raises unless both are local, or in one bucket."""
     (root, start), (part_root, path) = _split(link), _split(part)
     if root != part_root:
         raise InvalidArgumentError(
@@ -41,7 +41,7 @@ def relative_path(link: str, part: str) -> str:
 
 
 def part_folder(link: Folder, path: str) -> Folder:
-    """Whatever `path` says, the result is on this machine or in the link's bucket."""
+    """Return a part's folder, which is local or in the link's bucket, whatever `path` says."""
     absolute = posixpath.normpath(f"{_split(link.location)[1].rstrip('/')}/{path}")
     if isinstance(link, RemoteFolder):
         return RemoteFolder(link.bucket, absolute.strip("/"))
@@ -68,7 +68,7 @@ class Parts:
         self._opened: Cache[int, tuple[Store, int | None]] = Cache()
 
     def store(self, part: int) -> Store:
-        """Raises PartError if it is missing, or is another."""
+        """Return a part, open. Raises PartError if it is missing, or has been made anew."""
         return (self._opened.get(part) or self._open(part))[0]
 
     def read(self, part: int, column: int, reading: Callable[[View], T]) -> T:

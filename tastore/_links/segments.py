@@ -38,8 +38,8 @@ class Shard(NamedTuple):
     offsets_digest: int
 
 
-class _Table:
-    """A place for every entry of a column. Only the pages that have been filled take memory."""
+class _EntryTable:
+    """An array with room for every entry of a column. Only its filled pages take memory."""
 
     def __init__(self, size: int, width: int) -> None:
         self.entries = _sparse_zeros(size, entry_dtype(width))
@@ -58,12 +58,12 @@ class Segments:
         self._number, self._manifest, self._rows = number, manifest, rows
         self._geometry = Geometry(manifest, manifest.element_shape)
         self._starts = np.append(0, (rows["stop"] - rows["first"]).cumsum())
-        self._table: _Table | None = None
+        self._table: _EntryTable | None = None
         self._checked_at: dict[int, kernel.Point] = {}
         self.shards: dict[int, Shard] = {}
         self.compressions: set[str | None] = set()
-        # Those that are never read unchecked: their values may not be where the entries say.
-        self.doubted: set[int] = set()
+        # Those whose values may no longer be where their entries say, so are never read unchecked.
+        self.relocated: set[int] = set()
 
     def part_of(self, segment: int) -> int:
         return int(self._rows["part"][segment])
@@ -101,7 +101,7 @@ class Segments:
         return entries, int(np.bitwise_or.reduce(1 << entries["state"].astype(np.int64)))
 
     def drop_entries(self) -> None:
-        """A pass over a large link must not leave all its entries in memory."""
+        """Forget the entries, if many: a pass over a large link must not keep them all."""
         if (table := self._table) is not None and table.nbytes > _KEPT_BYTES_IN_A_PASS:
             self._table = None
 
@@ -137,7 +137,7 @@ class Segments:
         found = Shard(view.column.folder, name, compression, offsets_digest)
         known = self.shards.setdefault(segment, found)
         if known.offsets_digest != offsets_digest or offsets.min() < 0:
-            self.doubted.add(segment)
+            self.relocated.add(segment)
         self.compressions.add(compression)
         self._checked_at[segment] = view.point
         entries["index"] += self._starts[segment] - first
@@ -175,12 +175,12 @@ class Segments:
         table.owners[span] = segment + 1
         table.nbytes += entries.nbytes + 4 * len(entries)
 
-    def _new_table(self) -> _Table:
-        table = self._table = _Table(self._manifest.size, self._manifest.width)
+    def _new_table(self) -> _EntryTable:
+        table = self._table = _EntryTable(self._manifest.size, self._manifest.width)
         return table
 
 
 def _sparse_zeros(count: int, dtype: DType) -> Array:
-    """Unlike np.zeros, this may be larger than memory."""
+    """Return zeros that, unlike those of np.zeros, may be larger than memory."""
     memory = mmap.mmap(-1, max(1, count * dtype.itemsize), mmap.MAP_PRIVATE | _NO_RESERVE)
     return np.frombuffer(memory, dtype, count)

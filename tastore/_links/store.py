@@ -9,13 +9,14 @@ from tastore._format.link import (
     VERSIONS_FOLDER,
     Version,
     decode_version,
+    link_damage,
     split_version_id,
     version_id,
     version_name,
 )
 from tastore._links.parts import Parts, part_location
 from tastore._links.view import LinkColumns, LinkView
-from tastore._model.errors import ArrayNotFoundError, damage, gone, storage_error
+from tastore._model.errors import ArrayNotFoundError, gone, storage_error
 from tastore._publish.link_files import link_uuid, version_files
 
 T = TypeVar("T")
@@ -68,7 +69,7 @@ def open_link(folder: Folder, uuid: str, number: int | None = None) -> LinkStore
         try:
             data = folder.read(version_name(identity))
         except ABSENT:
-            raise _absence(folder, uuid, number) from None
+            raise _missing_version_error(folder, uuid, number) from None
         return LinkStore(folder, decode_version(data, folder.location, identity))
     except OSError as error:
         raise storage_error(error, folder.location) from None
@@ -79,12 +80,12 @@ def _newest(folder: Folder, uuid: str) -> int:
     return split_version_id(last.partition(".")[0])[1] or 0
 
 
-def _absence(folder: Folder, uuid: str, number: int | None) -> OSError:
+def _missing_version_error(folder: Folder, uuid: str, number: int | None) -> OSError:
     newest = _newest(folder, uuid)
     if link_uuid(folder) != uuid:
         return gone(folder.location)
     if not newest:
-        return damage(folder.location, VERSIONS_FOLDER, "holds no version of the link")
+        return link_damage(folder.location, VERSIONS_FOLDER, "holds no version of the link")
     return ArrayNotFoundError(
         f"The link at {folder.location} has no version {number}. Its newest is {newest}."
     )

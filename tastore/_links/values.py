@@ -34,7 +34,7 @@ from tastore._platform.system import Descriptor
 
 
 class _Readers(Cache[int, Descriptor | None]):
-    """Each segment's shard; None if it is lost, or may be another array's."""
+    """The open shard of each segment; None for one that is lost, or may be another array's."""
 
     def __init__(self, segments: Segments) -> None:
         self._segments = segments
@@ -49,7 +49,7 @@ class _Readers(Cache[int, Descriptor | None]):
 
 
 class LinkValues(ValueReader):
-    """Reads those segments of a column that have one `compression`."""
+    """The reader of those segments of a column that have one `compression`."""
 
     def __init__(self, segments: Segments, manifest: Manifest, compression: str | None) -> None:
         self.manifest = manifest = dataclasses.replace(manifest, compression=compression)
@@ -88,7 +88,7 @@ class LinkValues(ValueReader):
         )
 
     def read(self, segment: int, entry: Entries, mapped: bool) -> Array | None:
-        """Like `View.read`, given a written element's entry, which this spoils."""
+        """Like `View.read`, given a written element's entry, which this overwrites."""
         if self._bucket is not None:
             return None
         shape = self.geometry.shapes(entry)[0]
@@ -107,7 +107,7 @@ class LinkValues(ValueReader):
             return failed
         places, lost = np.array(failed), []
         for segment, group in groups(self._segments.holding(entries["index"][places])):
-            self._segments.doubted.add(segment)
+            self._segments.relocated.add(segment)
             at = places[group]
             targets = self._targets(entries, out, stride, at)
             fetch = functools.partial(_fetch_from_part, entries["index"][at], targets)

@@ -186,7 +186,7 @@ class LinkView(ReadableView):
     def _copy_unchecked(
         self, entries: Entries, skips: Array | int, length: int, out: Array
     ) -> bool:
-        """No checksum covers these bytes, so they count only if no part changes meanwhile."""
+        """Try to copy pieces of values. Having no checksum, they count only if no part changed."""
         segments, ((values, _), *others) = self._segments, self._column.by_compression(entries)
         if others or values.codec is not None:
             return False
@@ -200,7 +200,7 @@ class LinkView(ReadableView):
         stretches["length"] = stretches["nbytes"] = length
         with suppress(PartError):
             before = points()
-            if segments.doubted.isdisjoint(touched) and not values.copy(
+            if segments.relocated.isdisjoint(touched) and not values.copy(
                 stretches, out, mapped=False, stride=0, checked=False
             ):
                 return all(one is other for one, other in zip(before, points(), strict=True))

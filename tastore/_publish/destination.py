@@ -73,7 +73,7 @@ def assembling(
 
 @dataclass(frozen=True)
 class _SharedFolder:
-    """A hidden folder beside `location`, on a filesystem that all builders mount."""
+    """A `Destination` that is a hidden folder, on a filesystem that all builders mount."""
 
     staged: str
     location: str

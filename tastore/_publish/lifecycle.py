@@ -1,6 +1,7 @@
-"""Making, replacing and deleting an array's folder, each in one visible step.
+"""Making, replacing and deleting a local store, each in one visible step.
 
-That step is a rename of the whole folder, unless the folder has to stay: then it is a handover.
+That step is a rename of the whole folder. A folder that has to stay, such as a mount point or one
+with a user's files in it, has its files swapped by `handover` instead.
 """
 
 import errno
@@ -24,9 +25,8 @@ from tastore._model.errors import (
     storage_error,
 )
 from tastore._platform import system
-from tastore._publish import link_files
 from tastore._publish.locking import run_without_writers, warn_handles
-from tastore._publish.surroundings import (
+from tastore._publish.user_folder import (
     hidden_sibling,
     is_empty_folder,
     is_working_directory,
@@ -79,8 +79,6 @@ def check_vacant(location: str, replace: bool) -> None:
             f"There is already an array at {location}. Choose another path, or pass "
             'if_exists="replace" to start over or, to create, if_exists="open" to resume.'
         )
-    if replace:
-        link_files.check_holds_no_more(LocalFolder(location))
 
 
 @contextmanager
@@ -155,9 +153,6 @@ def delete_array(location: str, durable: bool = True) -> None:
 
     try:
         _require_array(location)
-        if link_files.link_uuid(folder) is not None:
-            link_files.delete_local_link(folder)
-            return
         while not run_without_writers(location, remove):
             _require_array(location)
         if os.path.lexists(doomed):
@@ -225,6 +220,7 @@ def _require_array(location: str) -> None:
 
 
 def is_array(location: str) -> bool:
+    """Tell whether a path holds an array, records or a link, damaged or not."""
     try:
         _require_array(location)
     except ArrayNotFoundError:

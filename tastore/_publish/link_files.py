@@ -4,7 +4,6 @@ There is no lock. Of the hosts that make one name at once, exactly one succeeds.
 """
 
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
@@ -15,9 +14,10 @@ from tastore._folders.objects.folder import RemoteFolder
 from tastore._folders.recognition import read_manifest
 from tastore._format.link import VERSION_FILE, VERSIONS_FOLDER
 from tastore._format.manifest import MANIFEST, IsLinkError
-from tastore._model.errors import ArrayExistsError, CorruptionError
+from tastore._model.errors import CorruptionError
 from tastore._platform import system
 from tastore._publish.ownership import delete_objects
+from tastore._publish.user_folder import share_like
 
 
 def link_uuid(folder: Folder) -> str | None:
@@ -31,7 +31,7 @@ def link_uuid(folder: Folder) -> str | None:
     return None
 
 
-def version_files(folder: Folder, prefix: str = "") -> list[str]:
+def version_files(folder: Folder, prefix: str) -> list[str]:
     """List the files in the versions' folder that are tastore's, and whose names start so."""
     names: list[str] = []
     if isinstance(folder, RemoteFolder):
@@ -56,30 +56,14 @@ def publish_file(folder: Folder, name: str, data: bytes, replace: bool = False) 
     return True
 
 
-def remove_versions(folder: Folder, prefix: str = "") -> None:
-    """Remove those of one UUID or `version_id`; by default all, with what killed writers left."""
+def remove_versions(folder: Folder, prefix: str) -> None:
+    """Remove the files of all versions of one UUID, or the file of one `version_id`."""
     names = [f"{VERSIONS_FOLDER}/{name}" for name in version_files(folder, prefix)]
-    _remove(folder, names)
-
-
-def delete_local_link(folder: LocalFolder) -> None:
-    _remove(folder, [MANIFEST])
-    folder.sync_entries()  # Or a power cut could bring back a link without versions.
-    remove_versions(folder)
-    with suppress(OSError):  # They stay if anything else is in them.
-        os.rmdir(folder.path(VERSIONS_FOLDER))
-        os.rmdir(folder.location)
-
-
-def check_holds_no_more(folder: LocalFolder) -> None:
-    """An array takes the place of a whole folder, so it may replace only a link that is alone."""
-    if link_uuid(folder) is None:
+    if isinstance(folder, RemoteFolder):
+        delete_objects(folder, names)
         return
-    for name in sorted(set(os.listdir(folder.location)) - {MANIFEST, VERSIONS_FOLDER})[:1]:
-        raise ArrayExistsError(
-            f"Cannot replace the link at {folder.location} with an array: its folder also holds "
-            f"{name!r}, which would be lost. Choose another path."
-        )
+    for name in names:
+        system.remove_file(f"{folder.location}/{name}")
 
 
 def _publish_locally(folder: LocalFolder, name: str, data: bytes, replace: bool) -> None:
@@ -90,17 +74,17 @@ def _publish_locally(folder: LocalFolder, name: str, data: bytes, replace: bool)
     # Named like a version, so that deleting the link removes it if this process is killed.
     file = system.create_file(str(versions / f"{0:032}-{0:010}.arrow.{uuid4().hex}"))
     try:
+        share_like(file.path, folder.path(MANIFEST))  # Or one host's umask could shut others out.
         system.write_at(file, data, 0, len(data))
         system.sync(file)
-        _name(file, folder.path(name), replace)
+        _give_name(file, folder.path(name), replace)
     finally:
-        with suppress(FileNotFoundError):
-            system.remove_file(file.path)
+        system.remove_file(file.path)
     for parent in {Path(folder.path(name)).parent, *(one.parent for one in made)}:
         LocalFolder(str(parent)).sync_entries()
 
 
-def _name(file: system.Descriptor, path: str, replace: bool) -> None:
+def _give_name(file: system.Descriptor, path: str, replace: bool) -> None:
     if replace:
         system.rename(file.path, path)
         return
@@ -110,12 +94,3 @@ def _name(file: system.Descriptor, path: str, replace: bool) -> None:
         # NFS sends a call again if the reply is lost, and then reports the caller's own link.
         if not os.path.samefile(file.path, path):
             raise
-
-
-def _remove(folder: Folder, names: Sequence[str]) -> None:
-    if isinstance(folder, RemoteFolder):
-        delete_objects(folder, names)
-        return
-    for name in names:
-        with suppress(FileNotFoundError):
-            system.remove_file(f"{folder.location}/{name}")

@@ -22,10 +22,6 @@ def hidden_folder(folder: RemoteFolder, uuid: str) -> RemoteFolder:
     return folder.child(f".tastore-{uuid}")
 
 
-def is_hidden(name: str) -> bool:
-    return _HIDDEN.match(name) is not None
-
-
 def own_names(folder: RemoteFolder, columns: Collection[str]) -> list[str]:
     return [name for name in folder.names() if is_own(name, columns)]
 
@@ -70,7 +66,7 @@ def delete_root_files(folder: RemoteFolder, names: Collection[str]) -> None:
 
 
 def remove_array(folder: RemoteFolder, columns: Collection[str], but: Collection[str] = ()) -> None:
-    """Hidden folders stay: one may hold all that a replace which died has left of the data."""
+    """Delete an array's objects. Hidden folders stay: after a failed replace, one has the data."""
     names = set(own_names(folder, columns)).difference(but)
     delete_root_files(folder, names)
     delete_objects(folder, [name for name in names if name not in _ROOT_FILES])
@@ -81,7 +77,7 @@ def put_claim(folder: RemoteFolder, claim: Claim) -> None:
 
 
 def remove_traces_of_uploads(folder: RemoteFolder) -> None:
-    delete_objects(folder, list(filter(is_hidden, folder.names())))
+    delete_objects(folder, list(filter(_HIDDEN.match, folder.names())))
     delete_objects(folder, [CLAIM])
 
 

@@ -12,7 +12,7 @@ from tastore._publish.locking import warn_handles
 
 
 class Scratch:
-    """Removed with the last reference to this object or at exit, by the process that made it."""
+    """A temporary folder. The process that made it removes it with this object, or at exit."""
 
     def __init__(self, directory: str | None) -> None:
         try:

@@ -1,7 +1,7 @@
 """Making and replacing an array in an object store, which has no rename and no lock.
 
 ``attrs.arrow`` is what makes an array, so it comes last and goes first. While other objects are
-there without it, so is a claim: it tells them from another program's objects of the same names,
+there without it, so is a *claim*: it tells them from another program's objects of the same names,
 and it names the one upload that may go on. A later upload takes it over, and resumes.
 
 To resume, each object is labelled with a hash of its bytes, and is not sent if that is the same.

@@ -77,12 +77,8 @@ def test_a_part_that_is_put_back_reads_again(tmp_path):
     with names(part):
         link[5]
     with pytest.warns(RuntimeWarning, match="4 damaged elements"):
-        assert tastore.copy(link, tmp_path / "rest", skip_damaged=True).missing().tolist() == [
-            3,
-            4,
-            5,
-            6,
-        ]
+        rest = tastore.copy(link, tmp_path / "rest", skip_damaged=True)
+    assert rest.missing().tolist() == [3, 4, 5, 6]
     shutil.copytree(tmp_path / "away", part)
     assert tags_of(link) == list(range(7))
 
@@ -97,10 +93,11 @@ def test_damaged_bytes_are_found_at_the_links_index(tmp_path):
 
 
 def test_a_damaged_version_is_refused_and_the_one_before_opens(tmp_path):
-    _, link = two_parts(tmp_path)
+    parts, link = two_parts(tmp_path)
     tastore.link([array_part(tmp_path / "c", [7])], link.path, if_exists="append")
     file = max((link.path / ".tastore-versions").iterdir())
     file.write_bytes(file.read_bytes().replace(b"../c", b"../d"))
-    with pytest.raises(tastore.CorruptionError, match="fails its checksum"):
+    with pytest.raises(tastore.CorruptionError, match=r"fails its checksum.*version=.*replace"):
         tastore.open(link.path)
     assert len(tastore.open(link.path, version=1)) == 7
+    assert len(tastore.link(parts, link.path, if_exists="replace")) == 7

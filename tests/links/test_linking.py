@@ -1,13 +1,17 @@
 """Making links and versions, what is refused, and removing them."""
 
+import functools
+import os
 import pickle
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import tastore
 from tastore import records
+from tests.faults.injection import Fault, calls_of, intercepted
 from tests.links.support import FIELDS, STACKED, array_part, records_part, tags_of, two_parts
 from tests.support import FORMS, ROOT, file_bytes
 
@@ -124,10 +128,56 @@ def test_replace_and_delete_remove_only_the_links_own_files(tmp_path):
     assert (link.version, tags_of(link), len(file_bytes(tmp_path))) == (1, [1, 0], len(before) + 2)
     with pytest.raises(FileNotFoundError, match="replaced"):
         pickle.loads(pickled)
-    with pytest.raises(FileExistsError, match="also holds 'a'"):
-        tastore.copy(link, tmp_path, if_exists="replace")
     tastore.delete(tmp_path)
     assert file_bytes(tmp_path) == before
+
+
+def test_an_array_replaces_a_link_and_spares_the_parts_in_its_folder(tmp_path):
+    parts = [array_part(tmp_path / "a", [0]), array_part(tmp_path / "b", [1])]
+    before = file_bytes(tmp_path)
+    copy = tastore.copy(tastore.link(parts, tmp_path), tmp_path, if_exists="replace")
+    assert (copy.version, tags_of(copy)) == (None, [0, 1])
+    tastore.delete(tmp_path)
+    assert (file_bytes(tmp_path), sorted(tmp_path.iterdir())) == (before, parts)
+
+
+def test_deleting_a_link_keeps_the_working_directory(tmp_path, monkeypatch):
+    _, link = two_parts(tmp_path)
+    monkeypatch.chdir(link.path)
+    tastore.delete(".")
+    assert list(link.path.iterdir()) == []
+
+
+def test_a_new_version_is_as_open_to_others_as_the_link(tmp_path, request):
+    _, link = two_parts(tmp_path)
+    (link.path / "attrs.arrow").chmod(0o660)
+    request.addfinalizer(functools.partial(os.umask, os.umask(0o077)))
+    tastore.link([array_part(tmp_path / "c", [7])], link.path, if_exists="append")
+    assert max((link.path / ".tastore-versions").iterdir()).stat().st_mode & 0o777 == 0o660
+
+
+def test_the_files_of_old_versions_may_be_removed(tmp_path):
+    _, link = two_parts(tmp_path)
+    tastore.link([array_part(tmp_path / "c", [7])], link.path, if_exists="append")
+    min((link.path / ".tastore-versions").iterdir()).unlink()
+    link = tastore.link([array_part(tmp_path / "d", [8])], link.path, if_exists="append")
+    assert (link.version, tags_of(link)) == (3, list(range(9)))
+    with pytest.raises(FileNotFoundError, match="no version 1"):
+        tastore.open(link.path, version=1)
+
+
+def test_a_fault_in_deleting_a_link_leaves_it_whole_or_gone(tmp_path):
+    part = array_part(tmp_path / "a", [0])
+    before = file_bytes(tmp_path)
+    tastore.link([part], tmp_path)
+    for position in range(len(calls_of(lambda: tastore.delete(tmp_path)))):
+        tastore.link([part], tmp_path)
+        with suppress(OSError), intercepted(Fault("EIO", position)):
+            tastore.delete(tmp_path)
+        with suppress(FileNotFoundError):
+            assert tags_of(tastore.open(tmp_path)) == [0]
+            tastore.delete(tmp_path)
+        assert file_bytes(tmp_path) == before
 
 
 def test_a_link_and_an_array_replace_each_other(tmp_path):

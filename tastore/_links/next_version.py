@@ -23,8 +23,8 @@ from tastore._model.limits import MAX_SIZE
 from tastore._model.shapes import compatible, is_full
 
 
-class Offer(NamedTuple):
-    """A part up to some element. A link takes those of them that it does not have yet."""
+class PartPrefix(NamedTuple):
+    """The first `stop` elements of a part. A link takes those that it does not have yet."""
 
     store: Store
     field: str | None
@@ -41,18 +41,18 @@ class Offer(NamedTuple):
         return range(len(names)) if self.field is None else [names.index(self.field)]
 
 
-def offers_of_link(link: LinkStore, field: str | None) -> Iterator[Offer]:
-    """A link is linked as its parts, so that reading never goes through more than one."""
+def prefixes_of_link(link: LinkStore, field: str | None) -> Iterator[PartPrefix]:
+    """Yield what a link has of its parts, to link instead: a read goes through one link only."""
     names = link.manifest.column_folders
     link.check_parts(range(len(names)) if field is None else [names.index(field)])
     segments, parts = link.version.segments[0], link.version.all_parts()
     for _, stop in runs(segments["part"], segments["part"]):
         part, _, last, _ = segments[stop - 1].tolist()
-        yield Offer(link.parts.store(part), field or parts[part].field, last)
+        yield PartPrefix(link.parts.store(part), field or parts[part].field, last)
 
 
-class Joining:
-    """A version in the making, on top of the one before it, if any."""
+class NextVersion:
+    """A version of a link that is being put together, on top of the one before it, if any."""
 
     def __init__(self, folder: Folder, before: Version | None) -> None:
         self._folder = folder
@@ -66,7 +66,7 @@ class Joining:
     def agree_with(self, location: str, manifest: StoreManifest) -> None:
         """Take in what a part is. Raises InvalidArgumentError unless it is like the others."""
         known = self._manifest or manifest
-        if not (_is_settled(known) and _is_settled(manifest)):
+        if not (_knows_its_shape(known) and _knows_its_shape(manifest)):
             known, manifest = _with_one_shape(known, manifest)
         if (wanted := _description(known)) != (found := _description(manifest)):
             name = next(name for name in wanted | found if wanted.get(name) != found.get(name))
@@ -83,32 +83,32 @@ class Joining:
         self._manifest = dataclasses.replace(known, attrs=attrs)
         self._segments = self._segments or [[np.empty(0, SEGMENT)] for _ in known.columns]
 
-    def add(self, offer: Offer) -> None:
+    def add(self, prefix: PartPrefix) -> None:
         """Add what the part has gained. Call `agree_with` first."""
-        where, uuid = self._folder.location, offer.store.manifest.uuid
-        part = Part(relative_path(where, offer.store.folder.location), offer.field, uuid)
+        where, uuid = self._folder.location, prefix.store.manifest.uuid
+        part = Part(relative_path(where, prefix.store.folder.location), prefix.field, uuid)
         number = self._numbers.setdefault(part[:2], len(self._parts))
         first = self._linked.get(number, 0)
         if first and self._parts[number] != part:
             raise InvalidArgumentError(
-                f"Cannot link {offer.location} into {where} again: it has been made anew since it "
+                f"Cannot link {prefix.location} into {where} again: it has been made anew since it "
                 'was linked. Link all parts afresh, with if_exists="replace".'
             )
         self._parts[number : number + 1] = [part]
-        if offer.stop <= first:
+        if prefix.stop <= first:
             return
-        self.size += offer.stop - first
+        self.size += prefix.stop - first
         if self.size > MAX_SIZE:
             raise InvalidArgumentError(
-                f"Cannot link {offer.location}: {where} would have {self.size} elements, but the "
+                f"Cannot link {prefix.location}: {where} would have {self.size} elements, but the "
                 f"limit is {MAX_SIZE}. Make several links."
             )
-        for rows, column in zip(self._segments, offer.columns, strict=True):
-            rows.append(_segments_of(offer, column, number, first))
-        self._linked[number] = offer.stop
+        for rows, column in zip(self._segments, prefix.columns, strict=True):
+            rows.append(_segments_of(prefix, column, number, first))
+        self._linked[number] = prefix.stop
 
     def version(self, identity: str) -> Version:
-        """Raises AlreadyWrittenError if two records have one key."""
+        """Return the finished version. Raises AlreadyWrittenError if two records have one key."""
         assert self._manifest is not None
         manifest = dataclasses.replace(self._manifest, size=self.size, uuid=identity)
         segments = [np.concatenate(rows) for rows in self._segments]
@@ -151,8 +151,8 @@ def linked_manifest(store: Store | LinkStore, field: str | None) -> StoreManifes
     )
 
 
-def _is_settled(manifest: StoreManifest) -> bool:
-    """A stacked array that is still empty may not know its shape."""
+def _knows_its_shape(manifest: StoreManifest) -> bool:
+    """Tell whether it does: a stacked array that is still empty may not."""
     return all(c.layout == "ragged" or is_full(c.element_shape) for c in manifest.columns)
 
 
@@ -165,7 +165,7 @@ def _with_one_shape(
         or not compatible(one.element_shape, other.element_shape)
     ):
         return one, other
-    shape = one.element_shape if _is_settled(one) else other.element_shape
+    shape = one.element_shape if _knows_its_shape(one) else other.element_shape
     return (
         dataclasses.replace(one, element_shape=shape),
         dataclasses.replace(other, element_shape=shape),
@@ -193,25 +193,25 @@ def _as_json(value: Any) -> str:
     return json.dumps(value, sort_keys=True)  # To Python, 1 and True are equal.
 
 
-def _segments_of(offer: Offer, column: int, part: int, first: int) -> Array:
+def _segments_of(prefix: PartPrefix, column: int, part: int, first: int) -> Array:
     def digest(view: View) -> int:
         entries = view.of(column).entries(np.arange(start, stop))
         for index in entries["index"][entries["state"] == UNWRITTEN][:1]:
             raise UnwrittenError(
-                f"Cannot link {offer.location}: its element {index} has not been written. Its "
+                f"Cannot link {prefix.location}: its element {index} has not been written. Its "
                 "missing() lists what is left to write."
             )
         return digest_of(entries)
 
-    step, rows = offer.store.current().of(column).geometry.per_shard, []
-    for shard in range(first // step, (offer.stop - 1) // step + 1):
-        start, stop = max(first, shard * step), min(offer.stop, (shard + 1) * step)
-        rows.append((part, start, stop, offer.store.read(digest)))
+    step, rows = prefix.store.current().of(column).geometry.per_shard, []
+    for shard in range(first // step, (prefix.stop - 1) // step + 1):
+        start, stop = max(first, shard * step), min(prefix.stop, (shard + 1) * step)
+        rows.append((part, start, stop, prefix.store.read(digest)))
     return np.array(rows, SEGMENT)
 
 
 def _check_keys(link: LinkStore, column: int) -> None:
-    """Equal keys have equal checksums, so only those few keys are read."""
+    """Refuse a key that is in two parts. Only keys with equal checksums are read."""
     view, found = link.current().of(column), []
     for entries in view.scan():
         written = entries["state"] == WRITTEN

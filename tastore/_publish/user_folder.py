@@ -1,4 +1,4 @@
-"""What a user's folder is beyond the store in it: its place, its other contents, and its access."""
+"""What must be kept of a user's folder when its store goes: the folder itself, or its access."""
 
 import errno
 import os
@@ -12,7 +12,7 @@ from tastore._platform import system
 
 
 def must_stay(location: str) -> bool:
-    """Tell whether there is a folder that another of the same mode could not stand in for."""
+    """Tell whether there is a folder that must be changed in place, and not swapped for another."""
     with suppress(FileNotFoundError, NotADirectoryError):
         return (
             is_empty_folder(location)
@@ -66,7 +66,7 @@ def share_store_like(staged: str, model: str) -> None:
 
 
 def is_empty_folder(location: str) -> bool:
-    """Tell whether it is, but for stores that are being built in it, and lost+found."""
+    """Tell whether a folder holds nothing but unfinished stores and lost+found."""
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(location) as entries:
         return all(e.name == "lost+found" or UNFINISHED.fullmatch(e.name) for e in entries)
     return False

@@ -12,12 +12,14 @@ Request = tuple[str, int, Array]
 
 
 class FileFacts(NamedTuple):
+    """A file's size and identity."""
+
     size: int
     identity: int  # Changes when another file takes the name.
 
 
 class Folder(Protocol):
-    """What reading needs of a folder. A file that is not there is a FileNotFoundError."""
+    """A local or remote folder, for reading. A file that is not there is a FileNotFoundError."""
 
     location: str
 

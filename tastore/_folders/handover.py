@@ -1,4 +1,4 @@
-"""Changing which store a folder holds, while the folder and all else in it stay.
+"""A *handover*: changing which store a folder holds, while it and all else in it stay.
 
 That takes many renames, made under the folder's lock:
 

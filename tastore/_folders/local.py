@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from tastore._folders.folder import FileFacts, Request
+from tastore._folders.folder import ABSENT, FileFacts, Request
 from tastore._format.zarr import ZARR_JSON
 from tastore._model.dtypes import Array
 from tastore._platform import system
@@ -44,7 +44,7 @@ class LocalFolder:
     def read_each(self, names: Sequence[str]) -> list[bytes | None]:
         files: list[bytes | None] = [None] * len(names)
         for position, name in enumerate(names):
-            with suppress(FileNotFoundError):
+            with suppress(*ABSENT):
                 files[position] = self.read(name)
         return files
 

@@ -1,4 +1,4 @@
-"""Telling an array, a damaged array, something else and nothing apart."""
+"""Finding out what a folder holds: a store, a damaged store, something else or nothing."""
 
 import os
 from contextlib import suppress
@@ -36,7 +36,7 @@ def has_log(folder: Folder) -> bool:
 
 
 def occupant(location: str) -> tuple[int, int] | None:
-    """Identify what is at a path, so that a verdict on it can be tied to one thing."""
+    """Identify what is at a path, if anything, to tell later whether it has changed."""
     try:
         status = os.lstat(location)
     except ABSENT:
@@ -45,7 +45,15 @@ def occupant(location: str) -> tuple[int, int] | None:
 
 
 def find_manifest(folder: Folder) -> StoreManifest:
-    """Read the manifest, telling no array from a damaged one."""
+    """Read the manifest, waiting for a process that is replacing it.
+
+    Raises
+    ------
+    CorruptionError
+        If it is damaged, or is missing beside a log.
+    ArrayNotFoundError, IsLinkError
+        If the folder holds no store, or a link.
+    """
     is_local = isinstance(folder, LocalFolder)
     while not is_local or (before := occupant(folder.location)):
         with suppress(*ABSENT):

@@ -1,1 +1,1 @@
-"""The words that every layer shares: errors, dtypes, shapes, rows and limits."""
+"""What every layer shares: errors, dtypes, casts, shapes, entries and limits."""

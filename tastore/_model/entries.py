@@ -15,18 +15,18 @@ from tastore._model.shapes import PartialShape, Shape
 
 UNWRITTEN, WRITTEN, ZERO, CLEARED = range(4)
 DAMAGED = 4  # Never in an array's files: it stands in for an entry that failed its check.
-OUTSIDE = 5  # No state, but what a lookup reports of an index that the array does not have.
+OUTSIDE = 5  # Not a state: a lookup reports it for an index that the array does not have.
 STATE_NAMES = ("unwritten", "written", "zero", "cleared")
 
 Entries = Array
 
 
 class Header(NamedTuple):
-    """What ops change about an array, apart from its size and its elements."""
+    """The facts about a whole array that ops change, apart from its size."""
 
-    element_shape: PartialShape
-    split_count: int | None = None
-    sources: tuple[str, ...] = ()
+    element_shape: PartialShape  # As far as it is known by now.
+    split_count: int | None = None  # The number of pieces of the last `split`.
+    sources: tuple[str, ...] = ()  # The names of its gradients.
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Every error that tastore raises. Each also derives from the builtin a caller would catch."""
+"""tastore's errors. Each also derives from the builtin that a caller would catch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -112,6 +112,7 @@ def damage(location: str, file: str, problem: str, index: int | None = None) -> 
 
 
 def gone(location: str) -> ArrayNotFoundError:
+    """Describe the use of a handle whose array is no longer at its path."""
     return ArrayNotFoundError(
         f"The array that this handle opened at {location} has been deleted, moved or replaced. "
         "Open it again."

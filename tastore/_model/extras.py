@@ -1,4 +1,4 @@
-"""Optional dependencies, imported on use."""
+"""Optional dependencies: importing one on use, progress bars, and ``torch.compile``."""
 
 import functools
 import importlib

@@ -43,7 +43,7 @@ def spans(nbytes: Array, limit: int = BLOCK_BYTES) -> Iterator[slice]:
 
 
 def runs(starts: Array, stops: Array) -> list[tuple[int, int]]:
-    """Return the (first, past the last) positions of extents that each follow the one before."""
+    """Cut extents into runs in which each starts where the last stopped, as (first, stop) pairs."""
     cuts = [0, *(np.flatnonzero(starts[1:] != stops[:-1]) + 1).tolist(), len(starts)]
     return list(pairwise(cuts)) if len(starts) else []
 

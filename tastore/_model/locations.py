@@ -21,7 +21,7 @@ _PASSWORD = re.compile(r"(?<=://)[^/:]*:.*@|(?<=://)[^/]*@")
 
 
 def is_url(path: object) -> bool:
-    """Tell whether `path` is anywhere but on this machine."""
+    """Tell whether `path` is a URL other than ``file://``."""
     match = _URL.match(path) if isinstance(path, str) else None
     return match is not None and match[1].lower() != "file"
 

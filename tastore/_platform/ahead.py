@@ -15,7 +15,7 @@ _WORTH_A_THREAD = 300e-6  # Seconds.
 
 
 class _Task(Generic[K, V]):
-    """One call, on a thread of its own that nobody has to stop.
+    """One call, which may run on a thread of its own that nobody has to stop.
 
     An executor would have to be shut down, which hangs if the garbage collector does it at a bad
     moment, and it takes no work in a forked child or once the main thread has ended.

@@ -33,11 +33,6 @@ def open_lock(folder: str) -> Descriptor:
     return lock
 
 
-def is_lock_on(lock: Descriptor, folder: str) -> bool:
-    """Tell whether `lock` belongs to the folder that is now at that path."""
-    return os.path.samestat(os.fstat(lock.fd), os.stat(folder))
-
-
 def check_not_inside(folder: str) -> None:
     """Refuse to wait for a lock that this very thread holds."""
     if (folder, threading.get_ident()) in _inside:
@@ -48,7 +43,7 @@ def check_not_inside(folder: str) -> None:
 
 
 class FolderLock:
-    """The turn-taking of a folder's writers, among threads and among processes."""
+    """The lock under which a folder's writers take turns, be they threads or processes."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -97,7 +92,9 @@ class FolderLock:
     def is_on_its_folder(self) -> bool:
         """Tell whether the folder that was last locked, if any, is still the one at the path."""
         lock = self.descriptors.get(None)
-        return lock is None or lock.fd < 0 or is_lock_on(lock, self._folder)
+        if lock is None or lock.fd < 0:
+            return True
+        return os.path.samestat(os.fstat(lock.fd), os.stat(self._folder))
 
 
 def _forget_inherited_locks() -> None:

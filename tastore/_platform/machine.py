@@ -1,4 +1,4 @@
-"""What the machine, or the container, has to offer."""
+"""How much memory and how many cores this process may use, also in a container."""
 
 import os
 import re

@@ -20,7 +20,7 @@ class Cache(dict[K, V]):
 
 
 class Pool:
-    """Bounds the entries of many caches together, by dropping the oldest.
+    """A limit on the entries of many caches together, which drops the oldest.
 
     It takes no lock, so there is none for a forked child to inherit.
     """
@@ -45,7 +45,7 @@ class Pool:
 
 
 class Budget:
-    """Bounds the bytes that all live claims hold together. It takes no lock either."""
+    """A limit on the bytes that all live claims hold together. Like `Pool`, it takes no lock."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -83,7 +83,7 @@ os.register_at_fork(after_in_child=_workers.clear)
 
 
 def run_all(task: Callable[[K], V], pieces: Sequence[K], threaded: bool) -> list[V]:
-    """Run `task` on each piece, on all cores if `threaded`. No thread outlasts the call."""
+    """Run `task` on each piece, on all cores if `threaded`. No task outlasts the call."""
     threads = min(len(pieces), _MAX_THREADS, machine.core_count()) if threaded else 1
     if threads <= 1:
         return [task(piece) for piece in pieces]

@@ -1,4 +1,4 @@
-"""Every call that changes a file, maps one or asks about the machine.
+"""The system calls that write, sync, rename and map files.
 
 Other modules call these as ``system.name(...)``, so that tests can fail or record each one.
 """
@@ -205,7 +205,7 @@ def remove_folder(path: str) -> None:
 
 
 class _Map:
-    """Python's own mmap holds a descriptor for each map, and cannot leave room past the end."""
+    """A shared map of a file. Python's own holds a descriptor, and cannot reach past the end."""
 
     _extent: tuple[int, int] | None = None
 
@@ -227,8 +227,9 @@ class _Map:
 
 
 class _MappedBytes(np.ndarray[Any, Any]):
+    """The bytes of a map. It prints no values: showing those past the end would be a SIGBUS."""
+
     def __repr__(self) -> str:
-        """Without the values: a debugger that shows those past the end would get a SIGBUS."""
         return f"<{self.nbytes} mapped bytes>"
 
     __str__ = __repr__

@@ -1,4 +1,4 @@
-"""``.tastore-upload``: the object that marks a URL while its array is being made or deleted."""
+"""The *claim*, ``.tastore-upload``, which marks a URL while its array is being made or deleted."""
 
 import json
 from typing import NamedTuple
@@ -7,7 +7,7 @@ CLAIM = ".tastore-upload"
 
 
 class Claim(NamedTuple):
-    """Who may write to a URL, and what a successor needs to go on or to clean up."""
+    """The marker's contents: which upload may write, and what a later one needs to resume."""
 
     upload_id: str = ""  # Of the one upload that may go on; empty if none may.
     array_uuid: str = ""  # Of the array that is being made.

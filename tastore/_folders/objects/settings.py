@@ -30,7 +30,10 @@ def is_s3(root: str) -> bool:
 
 
 def _for_s3(options: dict[str, Any]) -> dict[str, Any]:
-    """obstore lays these over the AWS_* variables one by one, which mixes two accounts."""
+    """Return S3's keywords, with all keys from one place.
+
+    obstore would lay them over the AWS_* variables one by one, which mixes two accounts.
+    """
     keywords: dict[str, Any] = {}
     for spelling, value in [*(options.pop("config", None) or {}).items(), *options.items()]:
         name = spelling.lower().removeprefix("aws_")
@@ -61,7 +64,7 @@ def _for_s3(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _profile_in_force(keywords: Mapping[str, Any]) -> str | None:
-    """As in AWS's own tools, keys in the variables come before AWS_PROFILE."""
+    """Return the profile to use, if any. As in AWS's tools, keys in variables come first."""
     name = os.environ.get("AWS_PROFILE")
     unsigned = keywords.get("skip_signature", os.environ.get("AWS_SKIP_SIGNATURE"))
     has_keys = "access_key_id" in keywords or os.environ.get("AWS_ACCESS_KEY_ID")

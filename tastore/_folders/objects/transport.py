@@ -114,7 +114,7 @@ class Client:
 
 
 class _Requests:
-    """What can be asked of a bucket. Each method may be repeated, whatever became of the last try.
+    """The requests to a bucket. Each may be repeated, whatever became of the last try.
 
     An object's version is the server's, and changes with its bytes. Its label is a text that its
     writer has stored with it, and that a copy keeps.

@@ -23,7 +23,7 @@ _ARRAY_MARKS = ("__array__", "__array_interface__", "shape")
 
 
 class UnfitValueError(DTypeError):
-    """A value cannot be converted. The message is a clause, for callers that know where it goes."""
+    """A value cannot be converted. The message is a clause, which the caller puts in a sentence."""
 
 
 def to_numpy(value: Any) -> Array:

@@ -1,4 +1,4 @@
-"""The way from a value in any container to the cast for its dtype."""
+"""Converting a value in any container, with the casts for the dtype that it is to have."""
 
 import math
 from collections.abc import Iterable

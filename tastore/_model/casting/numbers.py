@@ -18,7 +18,7 @@ _finfo: Any = ml_dtypes.finfo  # It has no annotations.
 
 
 def from_plain(value: Any, dtype: DType) -> Array | None:
-    """The quick way, for a number or a list of ints that fits. None means the general way."""
+    """Cast a number or a list of ints that fits, quickly. Return None for anything else."""
     kind = type(value)
     if kind is dtype.type:
         return np.array(value)

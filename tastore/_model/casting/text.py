@@ -11,7 +11,7 @@ from tastore._model.limits import MAX_ELEMENT_BYTES
 
 
 def from_plain(value: Any, dtype: DType) -> Array | None:
-    """The quick way, for one str or bytes. None means to go the general way."""
+    """Cast one str or bytes, quickly. Return None for anything else."""
     if type(value) is str:
         return np.array(value if dtype.kind == "T" else value.encode(), dtype)
     if type(value) is bytes:

@@ -5,6 +5,8 @@ import pytest
 
 import tastore
 
+pytest.importorskip("obstore")  # Here, so that all these tests give one line when skipped.
+
 ROOT_FILES = {"attrs.arrow", "log", "zarr.json"}
 
 
@@ -15,8 +17,15 @@ def local(values, **options):
     ).unstack(values)
 
 
+@pytest.fixture
+def small_shards(monkeypatch):
+    """Put 8 elements in a shard, in this process."""
+    for name in ("_MAX_SLOTTED_PER_SHARD", "_MAX_APPENDED_PER_SHARD"):
+        monkeypatch.setattr(f"tastore._format.geometry.{name}", 8)
+
+
 def ragged(count, start=0):
-    """Scalars, 4096 to a shard."""
+    """Scalars, 4096 to a shard unless `small_shards` is in use."""
     return local(np.arange(start, start + count), infer_shape=False)
 
 

@@ -1,7 +1,7 @@
 """An S3 server on loopback, behind a proxy that records requests and can delay and fail them.
 
-The server is moto's. To test against another, start it with the keys below, and set
-TASTORE_TEST_S3_ENDPOINT=http://127.0.0.1:PORT.
+The server is a small model or, with --long, moto's. To test against another, start it with the keys
+below, and set TASTORE_TEST_S3_ENDPOINT=http://127.0.0.1:PORT.
 """
 
 import atexit
@@ -23,9 +23,12 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.exchange.s3_model import Model
+
 KEY, SECRET = "dummy-key-id", "dummy-secret-key"
 _ENDPOINT = os.environ.get("TASTORE_TEST_S3_ENDPOINT")
 _conditional_puts = threading.Lock()
+_model = Model()
 
 # What `S3.intercept` may return, beside None, a status, and a status with S3's code.
 STALL = "stall"  # The request is never answered, and never reaches the server.
@@ -36,7 +39,7 @@ CUT_REPLY = "cut reply"  # The reply breaks off half way through its body.
 
 @functools.cache
 def server_port():
-    """Return the port of the one server that this process uses, once that is up."""
+    """Return the port of moto's server, or of the one that was asked for, once that is up."""
     pytest.importorskip("obstore")
     if _ENDPOINT is not None:
         match = re.fullmatch(r"http://127\.0\.0\.1:(\d+)/?", _ENDPOINT)
@@ -59,16 +62,51 @@ def server_port():
         time.sleep(0.05)
 
 
+@functools.cache
+def model_port():
+    """Return the port at which clients can reach the model without the proxy."""
+    pytest.importorskip("obstore")
+    listener = _Listener(("127.0.0.1", 0), _ModelHandler)
+    threading.Thread(target=listener.serve_forever, daemon=True).start()
+    return listener.server_port
+
+
 class Request(NamedTuple):
     method: str
     path: str
     headers: Message
 
 
-class _Forwarder(BaseHTTPRequestHandler):
-    def forward(self):
-        s3 = self.server.s3
+class _Handler(BaseHTTPRequestHandler):
+    """One request, which a subclass's ``serve(body, headers)`` answers."""
+
+    def receive(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.serve(body, {name.lower(): value for name, value in self.headers.items()})
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = receive
+
+    def answer(self, status, headers, body):
+        self.send_response_only(status)
+        for name, value in headers.items():
+            if name.lower() != "transfer-encoding":  # The body has been put together already.
+                self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+class _ModelHandler(_Handler):
+    def serve(self, body, headers):
+        self.answer(*_model.answer(self.command, self.path, body, headers))
+
+
+class _Forwarder(_Handler):
+    def serve(self, body, headers):
+        s3 = self.server.s3
         s3.requests.append(Request(self.command, self.path, self.headers))
         fault = s3.intercept(self.command, self.path)
         with suppress(ConnectionError):
@@ -77,11 +115,10 @@ class _Forwarder(BaseHTTPRequestHandler):
             elif fault and isinstance(fault, int | tuple):
                 self.refuse(*fault if isinstance(fault, tuple) else (fault, "Injected"))
             elif fault != HANG_UP:
-                headers = {name.lower(): value for name, value in self.headers.items()}
-                reply, data = s3.send(self.command, self.path, body, headers)
+                status, headers, data = s3.send(self.command, self.path, body, headers)
                 if fault != LOSE_REPLY:
                     sent = data[: len(data) // 2] if fault == CUT_REPLY else data
-                    self.answer(reply.status, reply.getheaders(), sent)
+                    self.answer(status, headers, sent)
 
     def refuse(self, status, code):
         # Like S3's, the reply quotes the key that signed the request.
@@ -89,20 +126,7 @@ class _Forwarder(BaseHTTPRequestHandler):
             f'<?xml version="1.0" encoding="UTF-8"?>\n<Error><Code>{code}</Code>'
             f"<Message>No.</Message><AWSAccessKeyId>{KEY}</AWSAccessKeyId></Error>"
         ).encode()
-        self.answer(status, [("Content-Length", len(body))], body * (self.command != "HEAD"))
-
-    def answer(self, status, headers, body):
-        self.send_response_only(status)
-        for name, value in headers:
-            if name.lower() != "transfer-encoding":  # The body has been put together already.
-                self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body)
-
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
-
-    def log_message(self, *args):
-        pass
+        self.answer(status, {"Content-Length": len(body)}, body)
 
 
 class _Listener(ThreadingHTTPServer):
@@ -121,7 +145,7 @@ class S3:
         self.intercept = lambda method, path: None
         self.start()
         self.bucket = uuid.uuid4().hex
-        assert self.send("PUT", f"/{self.bucket}")[0].status == 200
+        assert self.send("PUT", f"/{self.bucket}")[0] == 200
         self.url = f"s3://{self.bucket}/data/array"
         self.options = {
             "endpoint": self.endpoint,
@@ -182,7 +206,10 @@ class S3:
         self.requests.clear()
 
     def send(self, method, path, body=b"", headers=None):
+        """Return the server's status, headers and body."""
         headers = headers or {}
+        if self._port == model_port():
+            return _model.answer(method, path, body, headers)
         is_signed = f"={KEY}/" in headers.get("authorization", "")
         if _ENDPOINT is not None and (not is_signed or "x-amz-security-token" in headers):
             headers = self._signed(method, path, body, headers)
@@ -192,7 +219,7 @@ class S3:
         with _conditional_puts if needs_turn else nullcontext(), closing(connection):
             connection.request(method, path, body, headers)
             reply = connection.getresponse()
-            return reply, reply.read()
+            return reply.status, dict(reply.getheaders()), reply.read()
 
     def _signed(self, method, path, body, headers):
         """Sign with the only keys that the server knows. Tests of settings make up others."""
@@ -248,8 +275,8 @@ def s3_bucket(port, monkeypatch):
 
 
 @pytest.fixture
-def s3_port():
-    return server_port()
+def s3_port(long):
+    return server_port() if long or _ENDPOINT else model_port()
 
 
 @pytest.fixture

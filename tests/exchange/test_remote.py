@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+import re
 import sys
 import tempfile
 import threading
@@ -41,6 +42,33 @@ def test_an_array_goes_up_is_read_there_and_comes_down_unchanged(s3, path, tmp_p
     back = tastore.copy(s3.url, tmp_path / "back")
     assert back.index() == remote.index() == source.index()
     assert_all_same(back[:4], values[:4])
+
+
+def requests_of_a_whole_life(s3):
+    """Use every kind of request. Return those that were made, and what the bucket held."""
+    url, values = f"{s3.url}/é <&>", np.arange(9 * 2**17).reshape(9, -1)  # It goes in two parts.
+    tastore.copy(local([1]), url)
+    assert_same(tastore.copy(local(values), url, if_exists="replace")[[8, 0]], values[[8, 0]])
+    assert_same(tastore.link([url], s3.url, if_exists="append")[3], values[3])
+    folder = remote_folder(url, None)
+    pytest.raises(FileExistsError, folder.create, "log", b"")
+    pytest.raises(EOFError, folder.read_many, [("zarr.json", 10**6, np.empty(1, np.uint8))])
+    assert folder.perform(("label", folder.key("c.0.0"))) != [None]
+    held = folder.names()
+    tastore.delete(s3.url)
+    tastore.delete(url)
+    assert s3.contents() == {}
+    return held, sorted(
+        re.sub("[0-9a-f]{32}|uploadId=.*", "", one.method + one.path) for one in s3.requests
+    )
+
+
+def test_tastore_behaves_alike_on_moto_and_on_the_model_of_s3(monkeypatch):
+    lives = []
+    for port in (s3_server.server_port(), s3_server.model_port()):
+        with s3_server.s3_bucket(port, monkeypatch) as s3:
+            lives.append(requests_of_a_whole_life(s3))
+    assert lives[0] == lives[1]
 
 
 @pytest.mark.parametrize("values", [np.empty((0, 2)), np.empty((3, 0)), np.array(["é", ""], "T")])
@@ -271,17 +299,14 @@ def test_forked_processes_read_and_upload_after_the_parent_has(s3):
 
 
 def test_a_data_loader_reads_in_forked_workers_after_the_parent_has(s3):
-    pytest.importorskip("torch")
-    tastore.copy(local(np.arange(40).reshape(20, 2)), s3.url)
-    code = """
-        import sys, tastore, torch
-        ta = tastore.open(sys.argv[1])
-        ta[0]
-        loader = torch.utils.data.DataLoader(ta, 4, num_workers=2, multiprocessing_context="fork")
-        for epoch in range(2):
-            print(torch.cat(list(loader)).flatten().tolist() == list(range(40)))
-    """
-    assert run_python(code, s3.url).split() == ["True", "True"]
+    torch = pytest.importorskip("torch")
+    ta = tastore.copy(local(np.arange(40).reshape(20, 2)), s3.url)
+    ta[0]
+    loader = torch.utils.data.DataLoader(
+        ta, 4, num_workers=2, multiprocessing_context="fork", timeout=120
+    )
+    for _ in range(2):
+        assert torch.cat(list(loader)).flatten().tolist() == list(range(40))
 
 
 def test_writing_element_by_element_is_refused_with_the_ways_that_work(s3):

@@ -46,7 +46,7 @@ def test_a_replace_survives_a_fault_in_every_kind_of_request(s3, fault):
         return fault if untried.pop(kind, None) else None
 
     s3.intercept = intercept
-    options = s3.hurried(timeout=0.5 if fault == STALL else 60)
+    options = s3.hurried(timeout=0.25 if fault == STALL else 60)
     remote = tastore.copy(local(values), s3.url, if_exists="replace", storage_options=options)
     assert_same(remote[:], values)
     assert untried == {}
@@ -118,14 +118,14 @@ def test_an_upload_waits_for_a_server_that_restarts_but_a_wrong_address_fails_ea
     assert_storage_error(lambda: tastore.open(s3.url, storage_options=options))
 
 
-@pytest.mark.parametrize("timeout", ["500ms", timedelta(seconds=0.5)])
+@pytest.mark.parametrize("timeout", ["250ms", timedelta(seconds=0.25)])
 def test_a_copy_on_the_server_gets_as_long_as_its_size_takes(s3, timeout):
     values = np.ones((6, 2**20), np.uint8)
     tastore.copy(local([1]), s3.url)
     s3.intercept = lambda method, path: (
-        time.sleep(1) if method == "PUT" and path.endswith("array/c.0.0") else None
+        time.sleep(0.5) if method == "PUT" and path.endswith("array/c.0.0") else None
     )
-    options = s3.hurried(window=5) | {"client_options": {"timeout": timeout}}
+    options = s3.hurried(window=10) | {"client_options": {"timeout": timeout}}
     tastore.copy(local(values), s3.url, if_exists="replace", storage_options=options)
     assert [one.method for one in s3.requests if one.path.endswith("array/c.0.0")] == ["PUT"]
     assert_same(tastore.open(s3.url)[:], values)

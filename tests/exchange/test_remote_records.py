@@ -5,10 +5,10 @@ import pytest
 
 import tastore
 from tastore import records
-from tests.exchange import s3_server
+from tests.exchange import remote_support, s3_server
 from tests.exchange.samples import assert_same_records, sample_records
 
-s3, s3_port = s3_server.s3, s3_server.s3_port
+s3, s3_port, small_shards = s3_server.s3, s3_server.s3_port, remote_support.small_shards
 
 
 def test_records_go_there_and_back(tmp_path, s3):
@@ -41,11 +41,11 @@ def test_replacing_leaves_no_old_field_and_deleting_nothing(path, s3):
 
 
 @pytest.mark.parametrize("key", [None, "k"])
-def test_an_import_of_many_shards_goes_to_a_url(s3, key):
-    table = pa.table({"k": range(40_000), "x": [[at] for at in range(40_000)]})
+def test_an_import_of_many_shards_goes_to_a_url(s3, small_shards, key):
+    table = pa.table({"k": range(20), "x": [[at] for at in range(20)]})
     ds = records.from_arrow(table, s3.url, key=key)
-    assert ds[:]["k"].tolist() == list(range(40_000))
-    assert (ds[39_999]["x"].tolist(), ds.key) == ([39_999], key)
+    assert ds[:]["k"].tolist() == list(range(20))
+    assert (ds[19]["x"].tolist(), ds.key) == ([19], key)
 
 
 def test_a_key_that_repeats_shards_later_is_refused(s3):

@@ -9,13 +9,14 @@ import pytest
 
 import tastore
 from tastore._publish.destination import assembling
-from tests.exchange import s3_server
+from tests.exchange import remote_support, s3_server
 from tests.exchange.remote_support import ROOT_FILES, assert_storage_error, local, ragged
 from tests.support import assert_same, file_bytes
 
-s3, s3_port = s3_server.s3, s3_server.s3_port
+s3, s3_port, small_shards = s3_server.s3, s3_server.s3_port, remote_support.small_shards
+pytestmark = pytest.mark.usefixtures("small_shards")
 
-THREE_SHARDS = 2 * 4096 + 1
+THREE_SHARDS = 2 * 8 + 1
 
 
 def shard_files(*shards):
@@ -69,7 +70,7 @@ def test_shards_that_differ_are_sent_again_and_those_left_over_are_removed(s3, r
         tastore.copy(local([7]), s3.url)
     copy = partial(tastore.copy, path=s3.url, if_exists="replace")
     fail_at(s3, "zarr.json", partial(copy, ragged(THREE_SHARDS)))
-    changed = ragged(2 * 4096).replace(5000, -1)
+    changed = ragged(2 * 8).replace(10, -1)
     remote = copy(changed)
     assert sent(s3) == shard_files(1)
     assert_same(remote.stack(), changed.stack())
@@ -89,7 +90,7 @@ def test_a_refused_try_does_not_discard_what_an_earlier_one_sent(s3):
     copy = partial(tastore.copy, ragged(THREE_SHARDS), s3.url)
     fail_at(s3, "c.2", copy)
     with pytest.raises(ValueError, match="does not fit"):
-        copy(dtype="int8")
+        copy(dtype="bool")
     copy()
     assert sent(s3) == shard_files(2)
 
@@ -119,25 +120,24 @@ def test_an_array_that_was_published_never_lends_its_identity_to_the_next(s3):
 
 
 def test_a_failed_rescue_leaves_the_damaged_array_to_be_rescued(s3):
-    tastore.copy(ragged(4097), s3.url)
+    tastore.copy(ragged(9), s3.url)
     s3.objects().delete("attrs.arrow")
     rescue = partial(tastore.copy, s3.url, s3.url, skip_damaged=True, if_exists="replace")
     fail_at(s3, "c.1", rescue)
     with pytest.raises(tastore.CorruptionError):
         tastore.open(s3.url)
     with pytest.warns(RuntimeWarning, match="damaged or lost"):
-        assert_same(rescue().stack(), np.arange(4097))
+        assert_same(rescue().stack(), np.arange(9))
 
 
 def test_a_failed_dask_job_keeps_its_shards_for_the_next(s3):
     dask, da = pytest.importorskip("dask"), pytest.importorskip("dask.array")
-    count = 2 * 16384 + 1
-    write = partial(tastore.from_dask, da.arange(count, chunks=16384), s3.url)
+    write = partial(tastore.from_dask, da.arange(THREE_SHARDS, chunks=8), s3.url)
     with dask.config.set(scheduler="synchronous"):
         s3.cut_off_from(lambda method, path: len(sent(s3)) == 5)
         assert_storage_error(lambda: write(storage_options=s3.impatient))
         s3.mend()
-        assert_same(write()[:], np.arange(count))
+        assert_same(write()[:], np.arange(THREE_SHARDS))
     assert len([name for name in sent(s3) if name.startswith("c.")]) == 1
     assert set(s3.contents()) == ROOT_FILES | shard_files(0, 1, 2)
 

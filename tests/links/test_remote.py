@@ -11,6 +11,8 @@ from tests.links.support import STACKED, array_part, records_part, tags_of
 from tests.links.test_reading import assert_reads_like
 from tests.support import FORMS
 
+pytest.importorskip("obstore")
+
 
 def upload(url, tmp_path, tags, form=STACKED, **options):
     source = array_part(tmp_path / "source", tags, form, if_exists="replace")

@@ -11,6 +11,8 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
+import tastore
+
 PATIENCE = 180  # Seconds without a sign of life that count as a hang.
 
 
@@ -22,7 +24,13 @@ def alive():
 @functools.cache
 def _interpreter():
     # Not pytest's own process: forking that is slow and unsafe once it has loaded a framework.
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _import_everything)
+
+
+def _import_everything():
+    """Load what is imported on first use, such as pandas by pyarrow, or every fork would."""
+    with tempfile.TemporaryDirectory() as folder:
+        tastore.create(f"{folder}/array", "int8", compression="zstd").write(0, 1).close()
 
 
 def _watched(function, args):
@@ -74,12 +82,21 @@ class Child:
         assert status == (-signal.SIGKILL if killed else 0), f"The child ended with {status}."
         return result
 
+    def was_killed(self):
+        """Wait for the end, and tell whether a signal brought it. Call `result` afterwards."""
+        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT).si_code == os.CLD_KILLED
+
     def is_running(self):
         return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
 
     def kill(self):
         os.kill(self.pid, signal.SIGKILL)
         self.result(killed=True)
+
+
+def in_a_child(function, *args):
+    """Return ``function(*args)`` from a fork, which may spoil its process."""
+    return Child(function, *args).result()
 
 
 def die():

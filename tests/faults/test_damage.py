@@ -29,7 +29,7 @@ from tests.faults.arrays import (
     values,
     written,
 )
-from tests.faults.processes import Child, alive, isolated
+from tests.faults.processes import alive, in_a_child, isolated
 from tests.support import FORMS, assert_same
 
 ALL_FORMS = FORMS | RECORDS_FORMS
@@ -224,15 +224,15 @@ def damage_each_file(form, folder, is_flushed, long):
     return checked, reported
 
 
-def in_a_child(*args):
+def in_miniature(*args):
     with miniature():
-        return Child(damage_each_file, *args).result()
+        return in_a_child(damage_each_file, *args)
 
 
 @pytest.mark.parametrize("form", ALL_FORMS.values(), ids=ALL_FORMS)
 @pytest.mark.parametrize("is_flushed", [True, False], ids=["flushed", "unflushed"])
 def test_damage_to_any_file_never_reads_as_a_wrong_value(form, is_flushed, tmp_path, long, tally):
-    checked, reported = isolated(in_a_child, form, tmp_path, is_flushed, long)
+    checked, reported = isolated(in_miniature, form, tmp_path, is_flushed, long)
     assert reported > checked / 4
     tally("damaged stores", checked)
 

@@ -34,13 +34,14 @@ def strike(trials, kind, position):
 
 
 def strike_each_call(name, folder, long):
-    count = 0
+    count, forms = 0, OPS[name].forms
     with miniature():
-        for turn, (form_name, form) in enumerate(OPS[name].forms.items()):
+        for turn, (form_name, form) in enumerate(forms.items()):
             trials = Trials(form, OPS[name], folder / form_name)
             trials.reset()
             calls = calls_of(trials.run)
-            period = 4 * min(3, 1 + len(calls) // 20)
+            # With four forms and a period of 12, each call meets one fault.
+            period = 12 if len(calls) * len(forms) > 24 else 4
             for (position, call), kind in product(enumerate(calls), KINDS):
                 # The quick form shares the kinds of fault out among the forms and the calls.
                 share = (position + turn * period // 4) % period

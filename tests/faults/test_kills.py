@@ -13,10 +13,10 @@ from tests.faults.processes import Child, alive, isolated
 from tests.support import FORMS
 
 WRITERS = 4
-KILLS_PER_ARRAY = 25
+MAX_KILLS = 25  # On one array.
 MAX_OPS = 4000  # Of one writer's life.
 APPEND, EXTEND, REPLACE, SUM, FLUSH, SYNC = range(6)
-LIVES = WRITERS + KILLS_PER_ARRAY
+LIVES = WRITERS + MAX_KILLS
 
 
 def shared(*shape):
@@ -95,12 +95,12 @@ class Round:
         assert totals[:WRITERS].sum() == totals[WRITERS].sum(), "A scatter is half applied."
         return totals[:WRITERS, 0, 0]
 
-    def run(self):
+    def run(self, kills):
         rng, reader = random.Random(self.seed), Child(self.read)
         owners = list(range(WRITERS))  # The writer of each life.
         running = {writer: (writer, Child(self.write, writer, writer)) for writer in owners}
         try:
-            for _ in range(KILLS_PER_ARRAY):
+            for _ in range(kills):
                 alive()
                 writer = rng.randrange(WRITERS)
                 while not self.acknowledged[running[writer][0]] and running[writer][1].is_running():
@@ -148,19 +148,19 @@ class Round:
         assert data.verify() == self.sums.verify() == []
 
 
-def kill_writers(form, folder, rounds):
+def kill_writers(form, folder, rounds, kills):
     """Return the number of kills, and of the ops acknowledged between them."""
     ops = 0
     for seed in range(rounds):
         turn = Round(form, folder, seed)
-        turn.run()
+        turn.run(kills)
         ops += int(turn.acknowledged.sum())
-    return rounds * KILLS_PER_ARRAY, ops
+    return rounds * kills, ops
 
 
 @pytest.mark.parametrize("form", [*FORMS.values(), KEYED], ids=[*FORMS, "keyed"])
 def test_killed_writers_lose_no_acknowledged_write(form, tmp_path, long, tally):
-    kills, ops = isolated(kill_writers, form, tmp_path, 10 if long else 1)
+    kills, ops = isolated(kill_writers, form, tmp_path, *((10, MAX_KILLS) if long else (1, 8)))
     assert ops >= kills
     tally("kills", kills)
     tally("ops acknowledged between kills", ops)

@@ -267,7 +267,7 @@ def test_a_power_cut_never_tears_a_record(name, tmp_path, long, tally):
 )
 def test_power_cuts_do_harm_once_a_sync_is_taken_out(site, tmp_path, tally):
     # Seeds that are known to show the harm. Should the calls change, the search goes on from there.
-    first = {"sync_all: folder": 3, "sync_all: log": 1, "delete_array: folder": 6}.get(site, 0)
+    first = {"sync_all: folder": 9, "sync_all: log": 1, "delete_array: folder": 6}.get(site, 0)
     with pytest.raises((AssertionError, tastore.TensorArrayError)) as caught:
         isolated(cut_power, FORMS["stacked"], tmp_path, range(first, 60), 0.02, site)
     assert "Seed" in caught.value.__notes__[0]

@@ -1,60 +1,43 @@
 """Many processes append at once, and some are killed: no part is lost or doubled."""
 
+import runpy
 import subprocess
 import sys
+from itertools import count
 
 import tastore
+from tests.faults.injection import Fault, intercepted
+from tests.faults.processes import Child, isolated, together
 from tests.links.support import array_part, tags_of
-from tests.support import ROOT, run_python
+from tests.support import ROOT
 
-# Each part is linked by a child that is killed at its first change of a file, then by one that is
-# killed at its second, and so on until one ends. Another worker does the same with the same part.
-WORKERS = """
-    import itertools, os, signal, sys, tastore
-    from tastore._platform import system
 
-    def link_and_die(part, step):
-        steps = itertools.count()
-        def watched(call):
-            def run(*args):
-                if next(steps) == step:
-                    os.kill(os.getpid(), signal.SIGKILL)
-                return call(*args)
-            return run
-        for name in ("create_file", "write_at", "sync", "remove_file"):
-            setattr(system, name, watched(getattr(system, name)))
-        link = tastore.link([part], sys.argv[1], if_exists="append")
-        assert part in map(str, link.parts)
+def link_or_die(part, path, call):
+    with intercepted(Fault("die", call), ["create_file", "write_at", "sync", "remove_file"]):
+        assert part in tastore.link([part], path, if_exists="append").parts
 
-    def start(task, *args):
-        if pid := os.fork():
-            return pid
-        try:
-            task(*args)
-            os._exit(0)
-        finally:
-            sys.excepthook(*sys.exc_info())
-            os._exit(1)
 
-    def work(parts):
-        for part in parts:
-            for step in itertools.count():
-                child = start(link_and_die, part, step)
-                status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-                assert status in (0, -signal.SIGKILL)
-                if not status:
-                    break
-                os.write(1, b"k")
+def link_despite_kills(rank, path, parts):
+    """Link each part in a child that dies at its first call, then at its second, until one ends.
 
-    workers = [start(work, sys.argv[2 + number % 4 :: 4]) for number in range(6)]
-    assert [os.waitpid(pid, 0)[1] for pid in workers] == [0] * 6
-"""
+    Another worker does the same with some of the same parts. Return the number of kills.
+    """
+    kills = 0
+    for part in parts[rank % 4 :: 4]:
+        for call in count():
+            child = Child(link_or_die, part, path, call)
+            is_killed = child.was_killed()
+            child.result(killed=is_killed)
+            if not is_killed:
+                break
+            kills += 1
+    return kills
 
 
 def test_appends_with_kills_lose_and_double_nothing(tmp_path):
     parts = [array_part(tmp_path / f"part-{n}", [2 * n, 2 * n + 1]) for n in range(12)]
     before = sorted(tmp_path.iterdir())
-    assert run_python(WORKERS, tmp_path, *parts).count("k") >= 2 * len(parts)
+    assert sum(isolated(together, 6, link_despite_kills, tmp_path, parts)) >= 2 * len(parts)
     link = tastore.open(tmp_path)
     tags = tags_of(link)
     assert (link.version, sorted(link.parts), sorted(tags)) == (12, sorted(parts), list(range(24)))
@@ -65,8 +48,11 @@ def test_appends_with_kills_lose_and_double_nothing(tmp_path):
 
 
 def test_the_array_job_links_every_task_once(tmp_path):
-    command = [sys.executable, ROOT / "examples" / "slurm_array_job.py", "out", "--tasks", "2"]
-    for _ in range(2):
-        done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=300)
-        assert done.returncode == 0, done.stderr
-        assert "Version 2 has 200 records in 2 parts, and 0 are missing." in done.stdout
+    example = ROOT / "examples" / "slurm_array_job.py"
+    command = [sys.executable, example, "out", "--tasks", "2"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert "Version 2 has 200 records in 2 parts, and 0 are missing." in done.stdout
+    runpy.run_path(example)["run_task"](tmp_path / "out", 1, 2)  # As if it were started again.
+    ds = tastore.records.open(tmp_path / "out")
+    assert (ds.version, len(ds)) == (2, 200)

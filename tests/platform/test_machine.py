@@ -1,11 +1,15 @@
 """The memory check, on made-up /proc and /sys trees and under real limits."""
 
 import os
+import re
+import resource
+from pathlib import Path
 
 import pytest
 
+import tastore
 from tastore._platform.machine import memory_limit
-from tests.support import run_python
+from tests.faults.processes import in_a_child, isolated
 
 MIB = 2**20
 MEMINFO = (
@@ -94,17 +98,16 @@ def test_without_proc_all_memory_counts(tmp_path):
     assert memory_limit(tmp_path) == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def ask_for_too_much(path, limit, used):
+    ta = tastore.create(path, "f4", 2**28)
+    kib = re.search(used + r":\s+(\d+)", Path("/proc/self/status").read_text())[1]
+    resource.setrlimit(getattr(resource, limit), (1024 * int(kib) + 2**28,) * 2)
+    with pytest.raises(tastore.InvalidArgumentError) as caught:
+        ta.index()
+    assert isinstance(caught.value, MemoryError)
+    assert 2**27 < memory_limit() <= 2**28 + 2**22
+
+
 @pytest.mark.parametrize(("limit", "used"), [("RLIMIT_AS", "VmSize"), ("RLIMIT_DATA", "VmData")])
 def test_a_limit_on_the_process_refuses_a_large_result(path, limit, used):
-    code = r"""
-        import re, resource, sys, tastore
-        from tastore._platform.machine import memory_limit
-        ta = tastore.create(sys.argv[1], "f4", 2**28)
-        kib = re.search(sys.argv[3] + r":\s+(\d+)", open("/proc/self/status").read())[1]
-        resource.setrlimit(getattr(resource, sys.argv[2]), (1024 * int(kib) + 2**28,) * 2)
-        try:
-            ta.index()
-        except tastore.InvalidArgumentError as error:
-            print(isinstance(error, MemoryError), 2**27 < memory_limit() <= 2**28 + 2**22)
-    """
-    assert run_python(code, path, limit, used) == "True True\n"
+    isolated(in_a_child, ask_for_too_much, path, limit, used)

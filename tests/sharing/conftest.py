@@ -18,8 +18,14 @@ def kind(request):
 
 @pytest.fixture
 def as_root():
-    if os.geteuid() != 0:
-        pytest.skip("needs root")
+    """Marks a test that needs root."""
+
+
+def pytest_collection_modifyitems(items):
+    # As a marker, since pytest sums those up in one line for a file.
+    for item in items:
+        if "as_root" in getattr(item, "fixturenames", ()) and os.geteuid() != 0:
+            item.add_marker(pytest.mark.skip("needs root"))
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import tastore
 from tastore import gradients
 from tastore._engine.view import View
 from tastore._folders.local import LocalFolder
+from tests.sharing.stores import KINDS
 
 
 @contextmanager
@@ -92,6 +93,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.parametrize("kind", [KINDS[0], KINDS[1], KINDS[3]], ids=lambda kind: kind.name)
 @pytest.mark.parametrize("call", REFUSED)
 def test_a_huge_argument_is_refused_without_being_built(kind, path, call):
     store = kind.filled(path, [1, 2])

@@ -189,9 +189,11 @@ def strike_each_call(kind, change, folder, long):
     after, seen = None if change == "delete" else after, []
     shutil.copytree(template, path)
     calls = calls_of(run)
-    # Until the last few dozen calls, the new store is only being built out of sight.
-    for position in range(0 if long else max(0, len(calls) - 36), len(calls)):
-        for fault in ("die", "EIO") if long else [("die", "die", "EIO")[position % 3]]:
+    # Until the last few dozen calls, the new store is only being built out of sight. Those calls
+    # are alike for both kinds, which share them out in the quick form.
+    positions = range(len(calls)) if long else range(len(calls))[-36 + kind.is_records :: 2]
+    for turn, position in enumerate(positions):
+        for fault in ("die", "EIO") if long else [("die", "die", "EIO")[turn % 3]]:
             alive()
             shutil.rmtree(path)
             shutil.copytree(template, path)
@@ -201,7 +203,7 @@ def strike_each_call(kind, change, folder, long):
             elif calls[position] not in CANNOT_FAIL:
                 strike(fault, position)
             accepted = []
-            if before and position % 2:  # It comes before anybody has tidied up.
+            if before and turn % 2:  # It comes before anybody has tidied up.
                 with suppress(OSError):
                     writer.append(kind.item(9))
                     accepted = [9]

@@ -45,7 +45,8 @@ def drain_a_queue(kind, disk):
 
 
 def test_a_queue_that_has_filled_its_disk_can_be_drained(kind, small_disk):
-    isolated(drain_a_queue, replace(kind, width=256), small_disk)
+    width = 2048 if "zstd" in kind.name else 256  # So that about as many elements fit.
+    isolated(drain_a_queue, replace(kind, width=width), small_disk)
 
 
 def use_a_closed_store(kind, disk):

@@ -91,7 +91,7 @@ def test_batches_go_on_after_the_main_thread_and_do_not_hold_up_the_exit(path):
     assert run_python(code, path) == "100\n"
 
 
-def read_from_a_signal_handler(kind, path):
+def read_from_a_signal_handler(kind, path, signals):
     def rewrite():
         writer = kind.open(path, "r+")
         for tag in count():
@@ -99,7 +99,7 @@ def read_from_a_signal_handler(kind, path):
 
     def handle_signal(*_):
         seen.append(len(kind.tags_of(store[:])))
-        if len(seen) < 40:
+        if len(seen) < signals:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
 
     with miniature():
@@ -107,7 +107,7 @@ def read_from_a_signal_handler(kind, path):
         signal.signal(signal.SIGVTALRM, handle_signal)
         signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
         try:
-            while len(seen) < 40:
+            while len(seen) < signals:
                 store.replace(0, kind.item(0))
         finally:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
@@ -115,8 +115,8 @@ def read_from_a_signal_handler(kind, path):
     return set(seen)
 
 
-def test_a_signal_handler_may_read_while_its_thread_writes(kind, path):
-    assert isolated(read_from_a_signal_handler, kind, path) == {40}
+def test_a_signal_handler_may_read_while_its_thread_writes(kind, path, long):
+    assert isolated(read_from_a_signal_handler, kind, path, 40 if long else 10) == {40}
 
 
 def test_a_generator_may_read_and_write_the_store_that_it_extends(kind, path):

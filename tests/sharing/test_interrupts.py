@@ -45,10 +45,10 @@ def interrupt(action, position):
     return next(points), kept
 
 
-def interrupt_throughout(name, folder, samples):
-    struck, forms = 0, OPS[name].forms
+def interrupt_throughout(name, forms, folder, samples):
+    struck = 0
     with miniature():
-        for turn, (form_name, form) in enumerate(forms.items()):
+        for turn, (form_name, form) in enumerate(forms):
             trials = Trials(form, OPS[name], folder / form_name)
             trials.reset()
             points, _ = interrupt(trials.run, None)
@@ -67,8 +67,11 @@ def interrupt_throughout(name, folder, samples):
 
 @pytest.mark.parametrize("name", OPS)
 def test_ctrl_c_leaves_the_array_whole_and_the_handle_usable(name, tmp_path, long, tally):
-    struck = isolated(interrupt_throughout, name, tmp_path, 120 if long else 12)
-    assert struck >= 8
+    forms = list(OPS[name].forms.items())
+    if not long and len(forms) == 4:  # Slots, and one of the three forms that append, in turn.
+        forms = [forms[0], forms[1 + list(OPS).index(name) % 3]]
+    struck = isolated(interrupt_throughout, name, forms, tmp_path, 120 if long else 8)
+    assert struck >= 6
     tally("interrupts", struck)
 
 

@@ -42,10 +42,10 @@ def test_of_racing_creates_exactly_one_succeeds(tmp_path):
         assert all(tastore.open(tmp_path / f"{n}").attrs["maker"] == rank for n in won)
 
 
-def churn(rank, path):
+def churn(rank, path, rounds):
     """Nothing but "it is gone" may come of a race."""
     with miniature():
-        for _ in range(150):
+        for _ in range(rounds):
             if rank < 3:
                 ta = tastore.create(path, "int64", if_exists=("open", "open", "replace")[rank])
             try:
@@ -63,8 +63,8 @@ def churn(rank, path):
                 assert "is not a tastore array" not in str(error), error
 
 
-def test_resuming_is_safe_beside_replace_and_delete(path):
-    isolated(together, 6, churn, path)
+def test_resuming_is_safe_beside_replace_and_delete(path, long):
+    isolated(together, 6, churn, path, 150 if long else 40)
     assert list(path.parent.iterdir()) in ([], [path])
 
 

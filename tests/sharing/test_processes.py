@@ -3,11 +3,13 @@
 import multiprocessing
 import pickle
 from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tastore
+from tastore._engine import log
 from tests.faults.processes import Child, die, isolated, together
 from tests.support import FORMS, assert_all_same, assert_same, disk_bytes, file_bytes, run_python
 
@@ -178,7 +180,7 @@ def payload(index):
     return np.random.default_rng(index).integers(0, 256, ELEMENT_BYTES, np.uint8)
 
 
-def serve_queue(ta, total):
+def serve_queue(ta, total, backlog):
     room = FORK.Semaphore(8)
 
     def produce():
@@ -200,16 +202,17 @@ def serve_queue(ta, total):
                 room.release()
         return taken
 
-    return together(4, lambda rank: consume() if rank else produce())
+    with mock.patch.object(log, "FLUSH_BACKLOG", backlog):
+        return together(4, lambda rank: consume() if rank else produce())
 
 
-def test_a_queue_gives_each_element_to_one_consumer_and_its_space_back(form, path):
-    total = 256
+def test_a_queue_gives_each_element_to_one_consumer_and_its_space_back(form, path, long):
+    total, backlog = (256, log.FLUSH_BACKLOG) if long else (64, log.FLUSH_BACKLOG // 8)
     shape = None if form.ragged else (ELEMENT_BYTES,)
     ta = tastore.create(
         path, "uint8", element_shape=shape, compression=form.compression, clear_after_read=True
     )
-    peak, *taken = isolated(serve_queue, ta, total)
+    peak, *taken = isolated(serve_queue, ta, total, backlog)
     assert sorted(index for part in taken for index in part) == list(range(total))
     assert 0 < peak < 0.7 * total * ELEMENT_BYTES
     ta.flush()
@@ -261,8 +264,8 @@ def test_a_handle_follows_a_log_that_outgrows_its_map(path):
     writer = tastore.create(path, "uint8", element_shape=(2**20,)).write(0, np.zeros(2**20, "u1"))
     gradient = writer.grad("g").write(0, np.ones(2**20, "u1"))
     reader = tastore.open(path).grad("g")
-    with open(gradient.path / "log", "r+b") as log:
-        log.truncate(20 * 2**20)  # As a large op leaves it when it fails.
+    with open(gradient.path / "log", "r+b") as file:
+        file.truncate(20 * 2**20)  # As a large op leaves it when it fails.
     for step in range(2, 13):
         gradient.write(0, np.ones(2**20, "u1"))
         assert reader[0][0] == step

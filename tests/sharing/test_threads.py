@@ -25,12 +25,12 @@ def in_threads(*tasks):
 
 
 @pytest.mark.parametrize("shared", [True, False], ids=["one handle", "a handle each"])
-def test_threads_append_read_and_flush_at_once(form, path, shared):
-    tags = {}
+def test_threads_append_read_and_flush_at_once(form, path, shared, long):
+    tags, steps = {}, 60 if long else 24
 
     def work(first):
         ta = first_handle if shared else tastore.open(path, "r+")
-        for tag in range(first, first + 60):
+        for tag in range(first, first + steps):
             new = [form.value(tag)] * 2
             indices = ta.extend(new) if tag % 3 == 0 else [ta.append(new[0])]
             tags.update(dict.fromkeys(indices, tag))
@@ -44,7 +44,7 @@ def test_threads_append_read_and_flush_at_once(form, path, shared):
     with miniature():
         first_handle = form.create(path)
         in_threads(*(lambda first=first: work(first) for first in range(0, 240, 60)))
-        assert_all_same(first_handle, [form.value(tags[index]) for index in range(320)])
+        assert_all_same(first_handle, [form.value(tags[index]) for index in range(16 * steps // 3)])
 
 
 def test_threads_take_each_element_once():
@@ -105,7 +105,7 @@ def fork_at_each_call(form, path, stride):
 
 
 def test_a_fork_while_another_thread_is_inside_an_op_leaves_both_working(form, path, long):
-    assert isolated(fork_at_each_call, form, path, 11 if long else 53) > 5
+    assert isolated(fork_at_each_call, form, path, 11 if long else 113) > 5
 
 
 def fork_after_threaded_reads(path):

@@ -13,7 +13,7 @@ from tastore._links.next_version import NextVersion, PartPrefix, linked_manifest
 from tastore._links.parts import relative_path
 from tastore._links.store import LinkStore, open_link
 from tastore._model.errors import ArrayExistsError, ArrayNotFoundError, storage_error
-from tastore._publish import lifecycle, ownership
+from tastore._publish import lifecycle, own_objects
 from tastore._publish.link_files import link_uuid, publish_file, remove_versions
 
 # A part's store, and its field if it is only that. It is opened anew for each try, so that there
@@ -114,7 +114,7 @@ def _vacate(link: LinkStore, may_replace: bool) -> bool:
     """Make room where an array is. Return False if a link has come meanwhile."""
     folder, location = link.folder, link.folder.location
     if isinstance(folder, RemoteFolder):
-        is_array = ownership.is_array(folder) or folder.claim() is not None
+        is_array = own_objects.is_array(folder) or folder.claim() is not None
         is_taken = is_array or folder.exists(MANIFEST)
     else:
         is_array = lifecycle.is_array(location)
@@ -140,7 +140,7 @@ def _vacate(link: LinkStore, may_replace: bool) -> bool:
                 f"{part}. Choose another path."
             )
     if isinstance(folder, RemoteFolder):
-        ownership.delete_remote_array(folder)
+        own_objects.delete_remote_array(folder)
     else:
         lifecycle.delete_array(location)
     return True

@@ -13,7 +13,7 @@ from pathlib import Path
 from tastore._folders import handover
 from tastore._folders.local import LocalFolder
 from tastore._folders.own_files import contents
-from tastore._folders.recognition import find_manifest, has_log, occupant
+from tastore._folders.store_detection import find_manifest, has_log, occupant
 from tastore._format.manifest import MANIFEST, IsLinkError, StoreManifest, encode_manifest
 from tastore._format.notes import Base, encode_log
 from tastore._format.zarr import encode_document, zarr_documents

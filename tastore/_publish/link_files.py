@@ -11,12 +11,12 @@ from uuid import uuid4
 from tastore._folders.folder import ABSENT, Folder
 from tastore._folders.local import LocalFolder
 from tastore._folders.objects.folder import RemoteFolder
-from tastore._folders.recognition import read_manifest
+from tastore._folders.store_detection import read_manifest
 from tastore._format.link import VERSION_FILE, VERSIONS_FOLDER
 from tastore._format.manifest import MANIFEST, IsLinkError
 from tastore._model.errors import CorruptionError
 from tastore._platform import system
-from tastore._publish.ownership import delete_objects
+from tastore._publish.own_objects import delete_objects
 from tastore._publish.user_folder import share_like
 
 

@@ -24,7 +24,7 @@ from tastore._folders.objects.folder import RemoteFolder
 from tastore._folders.own_files import PLAIN, is_own
 from tastore._format.manifest import MANIFEST
 from tastore._model.errors import ArrayExistsError, InvalidArgumentError, StorageError
-from tastore._publish.ownership import (
+from tastore._publish.own_objects import (
     columns_in_use,
     delete_objects,
     delete_root_files,

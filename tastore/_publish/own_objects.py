@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from tastore._folders.objects.claim import CLAIM, Claim
 from tastore._folders.objects.folder import RemoteFolder
 from tastore._folders.own_files import PLAIN, field_names, is_own
-from tastore._folders.recognition import find_manifest, has_log
+from tastore._folders.store_detection import find_manifest, has_log
 from tastore._format.link import VERSIONS_FOLDER
 from tastore._format.manifest import ARRAY_LOG, MANIFEST, RECORDS_LOG, IsLinkError
 from tastore._format.zarr import ZARR_JSON

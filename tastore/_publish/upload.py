@@ -1,7 +1,7 @@
 """Making and replacing an array in an object store, which has no rename and no lock.
 
 ``attrs.arrow`` is what makes an array, so it comes last and goes first. While other objects are
-there without it, so is a claim: it tells them from another program's objects of the same names,
+there without it, so is a *claim*: it tells them from another program's objects of the same names,
 and it names the one upload that may go on. A later upload takes it over, and resumes.
 
 To resume, each object is labelled with a hash of its bytes, and is not sent if that is the same.
@@ -24,7 +24,7 @@ from tastore._folders.objects.folder import RemoteFolder
 from tastore._folders.own_files import PLAIN, is_own
 from tastore._format.manifest import MANIFEST
 from tastore._model.errors import ArrayExistsError, InvalidArgumentError, StorageError
-from tastore._publish.ownership import (
+from tastore._publish.own_objects import (
     columns_in_use,
     delete_objects,
     delete_root_files,

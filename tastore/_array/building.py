@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from tastore._array.handle import Handle
 from tastore._array.opening import open_stored, start_store
 from tastore._engine.store import Store
-from tastore._folders.recognition import read_manifest
+from tastore._folders.store_detection import read_manifest
 from tastore._format.geometry import index_name
 from tastore._format.manifest import StoreManifest
 from tastore._model.entries import Header

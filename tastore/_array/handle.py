@@ -32,7 +32,7 @@ def decline(*arguments: Any) -> None:
 
 
 class Handle:
-    """One user's hold on an open store: on an array, records, or the `field` of that number."""
+    """The state behind one `TensorArray` or `Records`, or behind the `field` of that number."""
 
     def __init__(
         self,
@@ -60,6 +60,10 @@ class Handle:
         if field is not None:
             name = store.manifest.column_folders[field]
             self.where = f"the field {name!r} of {store.folder.location}"
+        self.described = repr(self.location)
+        if self.version is not None:  # Or an old version would look like missing data.
+            self.where += f" (version {self.version})"
+            self.described += f" version={self.version}"
         if manifest.temporary:
             name = f" {manifest.tensor_array_name!r}" if manifest.tensor_array_name else ""
             kind = "gradient of the temporary array" if manifest.is_gradient else "temporary array"
@@ -156,7 +160,7 @@ class Handle:
         return self.manifest.dynamic_size and not header.sources and self.version is None
 
     def concat_count(self, view: View) -> int:
-        """The gradient of a split covers its pieces alone, not what was appended later."""
+        """Return how many elements concat joins: in the gradient of a split, its pieces alone."""
         count = view.header.split_count
         return (
             min(count, view.size) if self.manifest.is_gradient and count is not None else view.size

@@ -13,7 +13,7 @@ from tastore._engine.store import Store, open_store
 from tastore._folders.folder import Folder
 from tastore._folders.local import LocalFolder
 from tastore._folders.location import locate
-from tastore._folders.recognition import read_manifest
+from tastore._folders.store_detection import read_manifest
 from tastore._format.link import split_version_id
 from tastore._format.manifest import IsLinkError, Manifest, RecordsManifest, StoreManifest, new_uuid
 from tastore._format.notes import empty_base

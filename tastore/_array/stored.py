@@ -14,7 +14,7 @@ from tastore._model.extras import progress_bar
 from tastore._model.locations import PathLike, StorageOptions, is_url, local_location, location_of
 from tastore._publish.lifecycle import delete_array
 from tastore._publish.locking import run_without_writers
-from tastore._publish.ownership import delete_remote_array
+from tastore._publish.own_objects import delete_remote_array
 
 
 def create(

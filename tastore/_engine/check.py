@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from tastore._engine.view import View
-from tastore._folders.recognition import read_manifest
+from tastore._folders.store_detection import read_manifest
 from tastore._format.codec import VLEN_PREFIX
 from tastore._format.geometry import index_name
 from tastore._format.zarr import encode_document, holds_bytes, shard_index, zarr_documents

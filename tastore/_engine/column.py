@@ -1,4 +1,4 @@
-"""One column under one log, and the one checked read. No value leaves here unchecked."""
+"""Reading the values of a column: an array, or one field of records. All are checked here."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ _DOWNLOAD_BYTES = 64 * 2**20
 
 
 class ValueReader(ABC):
-    """Turns entries into values, given a way to fetch their stored bytes."""
+    """A reader that turns entries into values, given a way to fetch their stored bytes."""
 
     manifest: Manifest
     geometry: Geometry

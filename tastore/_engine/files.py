@@ -75,7 +75,7 @@ class Mappings(Cache[str, Mapping]):
 
 
 class Readers(Cache[int, Descriptor | None]):
-    """Shards to read from; None for one that is lost."""
+    """A table of shards that are open for reading; None for one that is lost."""
 
     def __init__(self, folder: LocalFolder, geometry: Geometry) -> None:
         self._folder, self._geometry = folder, geometry
@@ -89,7 +89,7 @@ class Readers(Cache[int, Descriptor | None]):
 
 
 class ShardMaps(Cache[int, tuple[Array, Array] | None]):
-    """Maps of shards; None for one that is read with system calls, as in a large array."""
+    """A table of mapped shards; None for one read with system calls, as in a large array."""
 
     def __init__(
         self,
@@ -112,7 +112,7 @@ class ShardMaps(Cache[int, tuple[Array, Array] | None]):
 
 
 class Writers(Cache[int, Descriptor]):
-    """Shards to write to. One that is not there is made."""
+    """A table of shards that are open for writing. One that is not there is made."""
 
     def __init__(
         self,
@@ -160,7 +160,7 @@ def reader_of(source: Array | Descriptor) -> Callable[[int, int], bytes]:
 
 
 class Indexes(Cache[int, IndexFile]):
-    """Index files: mapped, or downloaded. Past the budget for maps, read with system calls."""
+    """A table of index files: mapped, downloaded or, past the budget for maps, merely open."""
 
     def __init__(
         self,
@@ -186,7 +186,7 @@ class Indexes(Cache[int, IndexFile]):
             self._load(lacking[: min(_PREPARED_INDEXES, descriptor_limit())])
 
     def drop_pages(self) -> None:
-        """A pass over a large array must not leave its whole index resident."""
+        """Let go of the maps, if many: a pass over a large array must not keep its whole index."""
         if len(self) > _RESIDENT_INDEXES:
             for shard in list(self):
                 if file := self.pop(shard, None):

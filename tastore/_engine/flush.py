@@ -16,7 +16,7 @@ from tastore._engine.reclaim import free_unused, remove_shard, remove_unused_sha
 from tastore._engine.sync import sync_all, sync_in_groups
 from tastore._engine.view import View
 from tastore._folders.local import LocalFolder
-from tastore._folders.recognition import read_manifest
+from tastore._folders.store_detection import read_manifest
 from tastore._format.geometry import INDEX_FOLDER, PAGE, Geometry, index_name
 from tastore._format.log import SEALED, SYNCING
 from tastore._format.notes import Base, ListedShards, encode_log
@@ -28,7 +28,7 @@ from tastore._platform import system
 from tastore._platform.system import Descriptor
 
 _REMEMBERED_LOGS = 8
-_RESIDENT_LOG_BYTES = 16 * 2**20  # The log's pages are dropped each time that this much has been read.
+_RESIDENT_LOG_BYTES = 16 * 2**20  # The log's pages are dropped after so much has been read.
 
 
 def flush(view: View) -> None:

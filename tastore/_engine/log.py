@@ -1,4 +1,4 @@
-"""The owner of a log: its head, its replay, and the columns under it."""
+"""A store's current log: reading its head, replaying it, and the columns that it is laid over."""
 
 from collections.abc import Sequence
 
@@ -43,7 +43,7 @@ FLUSH_BACKLOG = 32 * 2**20
 _ENTRY_BACKLOG, _SHARING_FIELDS = 128, 4
 # A flush goes through every entry of each shard that the log names. So changes that are spread
 # over many shards may wait until they weigh this much for each, up to this many backlogs.
-_SWEPT_ENTRY_BACKLOG, _MOST_BACKLOGS = 256, 8
+_FLUSHED_ENTRY_WEIGHT, _MOST_BACKLOGS = 256, 8
 
 # Room for a flush's small files, and at most this much for the entries of one `clear`.
 _FLUSH_ROOM, _CLEARING_ROOM = 16 * 2**10, 2 * 2**20
@@ -57,7 +57,7 @@ class Overtaken(Exception):
 
 
 class Log:
-    """One generation of a store: the flushed files, and the log that is laid over them."""
+    """The state of a store between two flushes: the flushed files, and the log of later ops."""
 
     def __init__(self, folder: Folder, manifest: StoreManifest, mappings: Mappings) -> None:
         self.manifest, self._mappings = manifest, mappings
@@ -92,8 +92,9 @@ class Log:
         self._named_fields: dict[tuple[str, ...], dict[str, kernel.Column]] = {}
         self._noted = 0, self.base.headers
         self._entry_backlog = _ENTRY_BACKLOG // min(len(self.format.widths), _SHARING_FIELDS)
-        self._known_sweep = 0  # What `_sweep` last gave. That only grows.
-        self.anchored_shards: set[tuple[int, int]] | None = None  # Those that `sync` has seen.
+        self._known_flush_weight = 0  # What `_flush_weight` last gave. That only grows.
+        # The (column, shard) pairs whose names `sync` has made durable; None before it first runs.
+        self.synced_shards: set[tuple[int, int]] | None = None
 
     # Reading
 
@@ -221,23 +222,23 @@ class Log:
         return decode_intent(self._words[INTENT])
 
     def has_ops(self) -> bool:
-        """By the head and not the replay, which stays behind if a power cut spoilt the first op."""
+        """Tell by the head: the replay stays behind if a power cut has spoilt the first op."""
         return self._words[HEAD] != encode_head(self.start.end)
 
     def is_flush_due(self, point: kernel.Point) -> bool:
         backlog = point.end - self.start.end + point.freed + point.entries * self._entry_backlog
         if backlog < FLUSH_BACKLOG:
             return False
-        if backlog >= self._known_sweep:
-            self._known_sweep = self._sweep(point)
+        if backlog >= self._known_flush_weight:
+            self._known_flush_weight = self._flush_weight(point)
         return backlog >= self._allowed_backlog()
 
     def _allowed_backlog(self) -> int:
-        return max(FLUSH_BACKLOG, min(self._known_sweep, _MOST_BACKLOGS * FLUSH_BACKLOG))
+        return max(FLUSH_BACKLOG, min(self._known_flush_weight, _MOST_BACKLOGS * FLUSH_BACKLOG))
 
-    def _sweep(self, point: kernel.Point) -> int:
+    def _flush_weight(self, point: kernel.Point) -> int:
         """Weigh the entries that a flush would go through, as a backlog."""
-        return _SWEPT_ENTRY_BACKLOG * sum(
+        return _FLUSHED_ENTRY_WEIGHT * sum(
             min(point.size, len(column.kernel.logged_shards()) * column.geometry.per_shard)
             for column in self._columns_at(point)
         )

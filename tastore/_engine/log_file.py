@@ -84,7 +84,7 @@ class LogFile:
 
 
 def _reserve_what_there_is(file: Descriptor, offset: int, most: int) -> None:
-    """A reservation that fails may take nothing, and other programs would then fill the rest."""
+    """Reserve in shrinking steps. A failed one takes nothing, and others would fill the rest."""
     stop, step = offset + most, most
     while offset < stop and step >= PAGE:
         try:

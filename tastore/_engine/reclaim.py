@@ -45,7 +45,7 @@ def free_unused(file: Descriptor, geometry: Geometry, entries: Entries, changed:
 
 
 def _zero_slots(file: Descriptor, geometry: Geometry, slots: Array) -> None:
-    """Stock Zarr reads the empty slots of a chunk too, and must not find old values there."""
+    """Overwrite slots with zeros: stock Zarr reads a chunk's empty slots too."""
     size = system.file_size(file)
     for first, stop in runs(slots, slots + 1):
         start = geometry.data_start + int(slots[first]) * geometry.nbytes
@@ -56,7 +56,7 @@ def _zero_slots(file: Descriptor, geometry: Geometry, slots: Array) -> None:
 
 
 def remove_shard(folder: LocalFolder, name: str) -> None:
-    """Its space comes back at once, though other handles may still have it open."""
+    """Delete a shard, and free its space at once, though other handles may have it open."""
     with suppress(FileNotFoundError):
         file = folder.open(name, writing=True)
         system.remove_file(file.path)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tastore._engine.store import Store
 from tastore._folders.folder import ABSENT, FileFacts, Folder, Request
-from tastore._folders.recognition import read_manifest
+from tastore._folders.store_detection import read_manifest
 from tastore._format.geometry import Geometry, index_name
 from tastore._format.manifest import (
     MANIFEST,
@@ -19,7 +19,7 @@ from tastore._format.manifest import (
     manifest_of_row,
 )
 from tastore._format.notes import MALFORMED, Base, ListedShards, decode_headers
-from tastore._format.remains import rebuilt_log
+from tastore._format.repaired_log import rebuilt_log
 from tastore._format.zarr import ARRAY_KEY, RECORDS_KEY, ZARR_JSON, encode_document, zarr_documents
 from tastore._model.dtypes import Array
 from tastore._model.errors import CorruptionError

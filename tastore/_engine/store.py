@@ -1,4 +1,4 @@
-"""An open array or records: runs reads against one commit, and changes under the lock."""
+"""An open array or records, which runs reads against one commit and changes under the lock."""
 
 import dataclasses
 import errno
@@ -15,7 +15,7 @@ from tastore._engine.transaction import Transaction
 from tastore._engine.view import View
 from tastore._folders.folder import ABSENT, Folder
 from tastore._folders.local import LocalFolder
-from tastore._folders.recognition import find_manifest, read_manifest
+from tastore._folders.store_detection import find_manifest, read_manifest
 from tastore._format.log import SEALED
 from tastore._format.manifest import MANIFEST, StoreManifest, encode_manifest
 from tastore._kernel import kernel
@@ -49,7 +49,7 @@ class Store:
         self.folder, self.manifest = folder, manifest
         self._lock = FolderLock(folder.location)
         self._mappings = Mappings()
-        self._is_anchored = False
+        self._is_parent_synced = False
         self._known_attrs: tuple[object, dict[str, Any]] = None, {}
         self.last_view = self._caught_up(self._open_log())
 
@@ -130,19 +130,21 @@ class Store:
         except OSError as error:
             raise self._error(error) from None
 
-    def quick_writer(self, view: View, shapes: Sequence[set[Shape]], index_limit: int) -> QuickWrite:
-        """Return the kernel's write of one raw element or record; None from it means: `change`."""
+    def quick_writer(
+        self, view: View, shapes: Sequence[set[Shape]], index_limit: int
+    ) -> QuickWrite:
+        """Return the kernel's write of one element or record. It gives None for `change`."""
         return view.log.writer(view.point, self._lock, shapes, index_limit).write
 
     def flush(self) -> None:
         self.change_to_free(lambda view: view.is_flushed or self._flush(view))
-        self._anchor()
+        self._sync_parent()
 
     def sync(self) -> None:
         self.change_to_free(
             lambda view: sync(view) if view.log.can_mark_sync else self._flush(view)
         )
-        self._anchor()
+        self._sync_parent()
 
     def edit_attrs(self, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
         def save(view: View) -> None:
@@ -218,16 +220,16 @@ class Store:
             view.log.keep_room(view.point)
         return view
 
-    def _anchor(self) -> None:
-        """The store's maker may have died between renaming it in and syncing that."""
-        if not self._is_anchored and isinstance(self.folder, LocalFolder):
+    def _sync_parent(self) -> None:
+        """Sync the parent folder once: the store's maker may have died before it did."""
+        if not self._is_parent_synced and isinstance(self.folder, LocalFolder):
             try:
                 self.folder.sync_entries("..")
             except PermissionError:
                 pass  # A parent that cannot be listed cannot be synced.
             except OSError as error:
                 raise storage_error(error, self.folder.location) from None
-            self._is_anchored = True
+            self._is_parent_synced = True
 
     # Following the log from one generation to the next
 

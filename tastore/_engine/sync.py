@@ -26,17 +26,17 @@ def sync(view: View) -> None:
     """Sync what has been committed since the last time, and note how far that is."""
     log, folder = view.log, view.log.file.local_folder()
     start, stop = log.synced_end(), view.point.end
-    if not folder.durable or (start == stop and log.anchored_shards is not None):
+    if not folder.durable or (start == stop and log.synced_shards is not None):
         return
     shards = {(c.column.number, shard) for c in view.columns() for shard in _shards_since(c, start)}
-    if log.anchored_shards is not None:  # A handle that syncs twice will do so again.
+    if log.synced_shards is not None:  # A handle that syncs twice will do so again.
         log.file.pad()
         log.expect_syncs(stop - start <= _FEW_RECORDS_BYTES)
     log.set_head(view.point, SYNCING)
     sync_in_groups(folder, chain(_shard_files(view, sorted(shards)), [log.file.descriptor()]))
-    if log.anchored_shards is None or not shards <= log.anchored_shards:
+    if log.synced_shards is None or not shards <= log.synced_shards:
         _sync_folders(view)  # A shard may be new, and so may the log.
-        log.anchored_shards = shards | (log.anchored_shards or set())
+        log.synced_shards = shards | (log.synced_shards or set())
     log.mark_synced(view.point)
     log.set_head(view.point, 0)
 

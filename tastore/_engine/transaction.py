@@ -1,4 +1,4 @@
-"""The one write."""
+"""Writing: every change of elements goes through a `Transaction`."""
 
 from tastore._engine.column import Column
 from tastore._engine.view import View

@@ -10,7 +10,7 @@ import pyarrow as pa
 from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
 
 from tastore._format.arrow import encode_batch
-from tastore._model.dtypes import DType, as_dtype, dtype_name
+from tastore._model.dtypes import DType, as_dtype, dtype_name, is_text
 from tastore._model.errors import ReadOnlyError, UnimplementedError, damage
 from tastore._model.fields import Field, as_fields
 from tastore._model.limits import MAX_UNDECLARED_RAGGED_RANK
@@ -87,6 +87,10 @@ class Manifest:
     def width(self) -> int:
         """How many dimensions each entry has room for."""
         return max(1, self.max_rank) if self.layout == "ragged" else 0
+
+    @property
+    def is_scalar_text(self) -> bool:
+        return is_text(self.dtype) and self.element_shape == ()
 
     @property
     def columns(self) -> tuple["Manifest", ...]:

@@ -35,11 +35,11 @@ static PyObject *column_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     if (!PyArg_ParseTupleAndKeywords(
             args, keywords, "O!iKO!OpppLLLO!(LLLLLLLL)OO!OOOOii", names, &LogType, &given.log,
             &given.number, &given.seed, &PyArrayDescr_Type, &given.dtype, &shape, &given.raw,
-            &given.compressed, &given.slotted, &given.per_shard, &given.data_start, &given.prefix_bytes,
-            &PyArrayDescr_Type, &given.entry_dtype, starts, starts + 1, starts + 2, starts + 3,
-            starts + 4, starts + 5, starts + 6, starts + 7, &given.zero_bounds, &PyDict_Type,
-            &given.indexes, &given.readers, &given.maps, &given.writers, &given.decode,
-            &given.threads, &given.open_files))
+            &given.compressed, &given.slotted, &given.per_shard, &given.data_start,
+            &given.prefix_bytes, &PyArrayDescr_Type, &given.entry_dtype, starts, starts + 1,
+            starts + 2, starts + 3, starts + 4, starts + 5, starts + 6, starts + 7,
+            &given.zero_bounds, &PyDict_Type, &given.indexes, &given.readers, &given.maps,
+            &given.writers, &given.decode, &given.threads, &given.open_files))
         return NULL;
     if (given.number < 0 || given.number >= given.log->column_count || given.per_shard < 1 ||
         given.per_shard & (given.per_shard - 1) || !is_int64_vector((PyObject *)given.zero_bounds))

@@ -1,4 +1,4 @@
-/* The one write. The caller holds the array's lock.
+/* Writing an op: its values, its records, and the head. The caller holds the array's lock.
  *
  * Nothing that a committed entry points to is overwritten: a value goes to a slot that holds none,
  * to the end of its shard, or into the log. So an op that dies has changed nothing.
@@ -138,7 +138,8 @@ typedef struct {
 static const char *describe(const Column *column, const Values *values, int64_t k, Entry *entry) {
     PyArrayObject *array = values->stacked ? values->stacked : (PyArrayObject *)values->arrays[k];
     make_blank(column, entry, entry->index, WRITTEN);
-    if (k && values->stacked && column->slotted) { /* It is like the first, which has been checked. */
+    if (k && values->stacked &&
+        column->slotted) { /* It is like the first, which has been checked. */
         entry->length = entry->nbytes = (uint32_t)column->element_bytes;
         return PyArray_BYTES(array) + k * column->element_bytes;
     }
@@ -211,7 +212,8 @@ static bool seek_in_shard(const Column *column, Outbox *box, OpenShard *shard, E
 static void allocate_ahead(Column *column, const OpenShard *shard, const Entry *entry) {
     int64_t end = entry->offset + entry->length, past = entry->index - column->log->point->at.size;
     bool is_covered = shard->number == column->allocated_shard && end <= column->allocated_until;
-    if (is_covered || entry->length < LARGE_VALUE_BYTES || !column->log->overwrites_in_place) return;
+    if (is_covered || entry->length < LARGE_VALUE_BYTES || !column->log->overwrites_in_place)
+        return;
     bool follows = !column->slotted || past == 0;
     int64_t ahead = follows ? LEAST(end / 8, MOST_AHEAD_BYTES) : 0;
     if (entry->length + ahead <= CHUNK_BYTES) return;
@@ -221,12 +223,14 @@ static void allocate_ahead(Column *column, const OpenShard *shard, const Entry *
 }
 
 /* Tell whether values go into the log whatever their elements' states: in a ring, where every slot
- * below the size is taken, and for one small appended value, which then needs no write of its own. */
+ * below the size is taken, and for one small appended value, which then needs no write of its own.
+ */
 bool goes_to_log(const Column *column, int64_t count, int64_t highest) {
     const Progress *at = &column->log->point->at;
     if (!column->slotted || !column->element_bytes) return false;
     if (highest < at->size) return at->appended > 0;
-    return count == 1 && highest == at->size && column->element_bytes <= column->log->deferred_bytes;
+    return count == 1 && highest == at->size &&
+           column->element_bytes <= column->log->deferred_bytes;
 }
 
 static bool has_small_values(const Column *column, int64_t count) {
@@ -274,7 +278,8 @@ static bool write_values(Commit *commit, Column *column, const Values *values, c
 
 static bool put(Commit *commit, Column *column, const int64_t *indices, int64_t count,
                 const Values *values) {
-    int64_t spare = has_small_values(column, count) ? count * column->element_bytes : 0, highest = -1;
+    int64_t spare = has_small_values(column, count) ? count * column->element_bytes : 0,
+            highest = -1;
     char *entries = open_record(commit, column->number, count * column->entry_bytes, spare);
     if (!entries) return false;
     commit->open.entries = (uint32_t)count;
@@ -285,7 +290,8 @@ static bool put(Commit *commit, Column *column, const int64_t *indices, int64_t 
     bool all_to_log = goes_to_log(column, count, highest);
     unsigned states;
     PyObject *point = Py_NewRef(commit->log->point);
-    bool ok = all_to_log || look_up(column, (Point *)point, indices, count, NULL, entries, &states, NULL);
+    bool ok =
+        all_to_log || look_up(column, (Point *)point, indices, count, NULL, entries, &states, NULL);
     Py_DECREF(point);
     if (!ok || !declare_intent(commit, column, entries, count)) return false;
     if (all_to_log && highest == commit->log->point->at.size) {
@@ -407,7 +413,8 @@ bool commit_one(PyObject *columns, PyObject *log_file, int64_t index, PyObject *
 static PyObject *commit_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     Log *log;
     PyObject *file;
-    return PyArg_ParseTuple(args, "O!O", &LogType, &log, &file) ? (PyObject *)begin(log, file) : NULL;
+    return PyArg_ParseTuple(args, "O!O", &LogType, &log, &file) ? (PyObject *)begin(log, file)
+                                                                : NULL;
 }
 
 static void commit_dealloc(Commit *commit) {

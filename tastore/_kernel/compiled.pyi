@@ -20,7 +20,7 @@ def route_io(calls: Any, /) -> Any:
 
 @final
 class Point:
-    """A log at one commit. It never changes."""
+    """A place in a log just after a commit, with the totals up to there. It never changes."""
 
     end: int
     checksum: int  # Of the last record.
@@ -151,7 +151,7 @@ class Commit:
 
 @final
 class Writer:
-    """Writes of one element or record to raw columns, each a whole op with its lock and `Commit`."""
+    """A writer of single elements or records to raw columns: a lock and a `Commit` in one call."""
 
     def __new__(
         cls,

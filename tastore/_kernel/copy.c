@@ -231,7 +231,8 @@ static PyObject *read_stacked(Column *column, const Point *point, PyObject *indi
         } else if ((result = new_array(column->dtype, 1 + column->ndim, dims))) {
             Targets targets = end_to_end(result);
             failed = copy_all((Plan){.column = column, .mapped = mapped}, entries, &targets, true);
-            if (!failed || PyList_GET_SIZE(failed)) Py_SETREF(result, failed ? Py_NewRef(Py_None) : NULL);
+            if (!failed || PyList_GET_SIZE(failed))
+                Py_SETREF(result, failed ? Py_NewRef(Py_None) : NULL);
         }
     }
     Py_XDECREF(entries);
@@ -254,7 +255,8 @@ static int copy_one(Column *column, const Entry *entry, char *target, bool mappe
 
 /* A slot's place is known before its entry is, so the two can come from memory at once. */
 static void prefetch_slot(const Column *column, int64_t index) {
-    PyObject *map = column->slotted && index >= 0 ? known_in(column->maps, index >> column->shard_bits) : NULL;
+    PyObject *map =
+        column->slotted && index >= 0 ? known_in(column->maps, index >> column->shard_bits) : NULL;
     PyArrayObject *bytes = map ? part_of(map, 0) : NULL;
     int64_t offset = column->data_start + (index & (column->per_shard - 1)) * column->element_bytes;
     if (bytes && offset + column->element_bytes <= PyArray_NBYTES(bytes))
@@ -280,7 +282,8 @@ static PyObject *decoded(const Column *column, PyObject *stored, int ndim, const
     if (as_text && !column->compressed) return plain_text(column, stored);
     PyObject *value =
         PyObject_CallFunction(column->decode, "ON", stored, PyArray_IntTupleFromIntp(ndim, dims));
-    if (as_text && value && value != Py_None) Py_SETREF(value, PyObject_CallMethod(value, "item", NULL));
+    if (as_text && value && value != Py_None)
+        Py_SETREF(value, PyObject_CallMethod(value, "item", NULL));
     return value;
 }
 

@@ -56,7 +56,8 @@ static Outcome read_fully(Job *job, int fd, struct iovec *parts, int count, int6
         offset += done;
         for (; count && (size_t)done >= parts->iov_len; parts++, count--)
             done -= (ssize_t)parts->iov_len;
-        if (count) *parts = (struct iovec){(char *)parts->iov_base + done, parts->iov_len - (size_t)done};
+        if (count)
+            *parts = (struct iovec){(char *)parts->iov_base + done, parts->iov_len - (size_t)done};
     }
     return DONE;
 }
@@ -74,7 +75,8 @@ static Outcome fetch_long(Job *job, Piece *piece, bool waits) {
         int64_t length = LEAST(CHUNK_BYTES, piece->length - at);
         struct iovec part = {piece->target + at, (size_t)length};
         Outcome outcome = DONE;
-        if (piece->origin == FROM_MEMORY) hasher->copy(part.iov_base, piece->memory + at, (size_t)length);
+        if (piece->origin == FROM_MEMORY)
+            hasher->copy(part.iov_base, piece->memory + at, (size_t)length);
         else if (waits) outcome = read_fully(job, piece->fd, &part, 1, piece->offset + at);
         else outcome = try_read(job, piece->fd, &part, 1, piece->offset + at, length);
         if (outcome != DONE) return outcome;

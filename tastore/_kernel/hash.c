@@ -10,7 +10,8 @@ static uint64_t whole(const void *data, size_t length, uint64_t seed) {
     return XXH3_64bits_withSeed(data, length, seed);
 }
 
-/* Quicker than memcpy from main memory, since the processor's own prefetching stops at each page. */
+/* Quicker than memcpy from main memory, since the processor's own prefetching stops at each page.
+ */
 static void copy(char *target, const char *source, size_t length) {
     enum { LINE = 64, DISTANCE = 4096 };
     size_t at = 0;

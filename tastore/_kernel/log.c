@@ -110,7 +110,8 @@ static bool has_same_indices(const char *data, const Record *record, const Recor
 
 /* If the op goes on to change the same elements in every other column, in order, note where each
  * column's entries start, and move `*next` past those records. Return 1, 0 if not, or -1. */
-static int note_starts(Log *log, const char *data, const Record *first, int64_t end, int64_t *next) {
+static int note_starts(Log *log, const char *data, const Record *first, int64_t end,
+                       int64_t *next) {
     if (first->column || log->column_count == 1) return 0;
     uint32_t count_before = log->overlay.start_count;
     Record record = *first;
@@ -139,7 +140,8 @@ static bool note_entries(Log *log, const char *data, int64_t start, int64_t end)
             uint64_t index = LEAST(index_at(data, &record, k), MAX_SIZE);
             bool is_block = starts_block(data, &record, k, index);
             int64_t position = record.entries_at + k * (is_shared ? 1 : record.entry_bytes);
-            if (!overlay_add(overlay, owner, (int64_t)index, is_block, position, is_shared * starts))
+            if (!overlay_add(overlay, owner, (int64_t)index, is_block, position,
+                             is_shared * starts))
                 return false;
             k += is_block ? BLOCK_ENTRIES : 1;
         }
@@ -188,7 +190,8 @@ bool log_is_leaving(const Log *log) {
            (SEALED | MOVED);
 }
 
-/* The rest of a file's last page may be touched too, which saves most readers a look at its size. */
+/* The rest of a file's last page may be touched too, which saves most readers a look at its size.
+ */
 void log_grew(Log *log, int64_t size) {
     int64_t safe = log->is_mapped ? (size + 4095) / 4096 * 4096 : size;
     log->readable = MOST(log->readable, LEAST(safe, PyArray_NBYTES(log->data)));

@@ -49,7 +49,8 @@ static bool is_possible(const Column *column, const Entry *entry) {
     if (entry->state > CLEARED || bytes < 0) return false;
     if (entry->state != WRITTEN) return !entry->length && !entry->nbytes;
     if (entry->offset < -(1LL << 62) || entry->offset > 1LL << 62) return false;
-    return column->raw ? entry->length == bytes && entry->nbytes == bytes : !entry->length == !bytes;
+    return column->raw ? entry->length == bytes && entry->nbytes == bytes
+                       : !entry->length == !bytes;
 }
 
 void make_blank(const Column *column, Entry *entry, int64_t index, uint32_t state) {
@@ -77,7 +78,8 @@ static inline int locate_fields(const Column *column, const Run *run, char *scra
     for (int field = 0; field < INDEX_FIELDS; field++) {
         fields[field] = NULL;
         if (column->field_starts[field] < 0) continue;
-        int64_t offset = run->file.start + column->field_starts[field] + slot * field_bytes(column, field);
+        int64_t offset =
+            run->file.start + column->field_starts[field] + slot * field_bytes(column, field);
         if (run->file.bytes) {
             fields[field] = run->file.bytes + offset;
             continue;
@@ -92,8 +94,12 @@ static inline int locate_fields(const Column *column, const Run *run, char *scra
     return 1;
 }
 
-#define LOAD(type, field) \
-    ({ type value; memcpy(&value, fields[field] + k * (int64_t)sizeof value, sizeof value); value; })
+#define LOAD(type, field)                                                                          \
+    ({                                                                                             \
+        type value;                                                                                \
+        memcpy(&value, fields[field] + k * (int64_t)sizeof value, sizeof value);                   \
+        value;                                                                                     \
+    })
 
 /* Fill a blank entry from the `k`th values of `fields`, and tell whether it passes its guard. */
 static bool decode_entry(const Column *column, const char **fields, int64_t k, Entry *entry) {
@@ -187,7 +193,8 @@ static void prefetch_run(const Column *column, const Run *run) {
 /* Start loading what a lookup of this element will need, as far as the files are open. */
 void prefetch_entry(const Column *column, int64_t index) {
     overlay_prefetch_slot(&column->log->overlay, column->number, index);
-    Run run = {0, 1, index, {.held = known_in(column->indexes, index >> column->shard_bits), .fd = -1}};
+    Run run = {
+        0, 1, index, {.held = known_in(column->indexes, index >> column->shard_bits), .fd = -1}};
     if (run.file.held && understand(column, &run.file)) prefetch_run(column, &run);
     PyErr_Clear(); /* The lookup meets it again. */
 }
@@ -220,7 +227,8 @@ static void find_in_log(const Column *column, const Point *point, const int64_t 
     }
     for (int64_t k = 0; k < count; k++) overlay_prefetch_slot(overlay, column->number, indices[k]);
     for (int64_t k = 0; k < count; k++)
-        overlay_prefetch_entry(overlay, column->number, indices[k], PyArray_DATA(column->log->data));
+        overlay_prefetch_entry(overlay, column->number, indices[k],
+                               PyArray_DATA(column->log->data));
     for (int64_t k = 0; k < count; k++) {
         positions[k] =
             overlay_find(overlay, column->number, indices[k], column->entry_bytes, point->at.end);

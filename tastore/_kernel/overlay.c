@@ -53,7 +53,8 @@ static bool make_room(Overlay *overlay) {
         overlay->slot_bits = bits;
         for (uint32_t k = 0; k < overlay->node_count; k++) {
             const Node *node = overlay->nodes + k;
-            *slot_of(overlay, node->key) = (Slot){k + 1, (uint32_t)node->position, tag_of(node->key)};
+            *slot_of(overlay, node->key) =
+                (Slot){k + 1, (uint32_t)node->position, tag_of(node->key)};
         }
     }
     return true;
@@ -102,7 +103,8 @@ static int64_t find_under(const Overlay *overlay, int owner, int column, int64_t
     int64_t alone = latest(overlay, key_of(owner, index, false), column, entry_bytes, before);
     if (!overlay->has_blocks) return alone;
     int64_t within = index % BLOCK_ENTRIES;
-    int64_t block = latest(overlay, key_of(owner, index - within, true), column, entry_bytes, before);
+    int64_t block =
+        latest(overlay, key_of(owner, index - within, true), column, entry_bytes, before);
     return block > alone ? block + within * entry_bytes : alone;
 }
 

@@ -1,4 +1,5 @@
-/* A whole op on one element or record, lock and all, without the Python calls that would double its cost.
+/* A whole op on one element or record, lock and all, without the Python calls that would double its
+ * cost.
  *
  * It refuses nothing. It declines whatever is not plain, and Python then runs the same commit.
  * No Python code runs while it holds the lock, so no signal handler can.
@@ -108,7 +109,8 @@ static PyObject *write_among_threads(Writer *writer, PyObject *place, PyObject *
 /* Tell whether this is a value like those that Python has let through: 1, 0 or -1. */
 static int is_like_earlier(const Column *column, PyObject *shapes, PyObject *value) {
     PyArrayObject *array = (PyArrayObject *)value;
-    if (!PyArray_CheckExact(value) || PyArray_DESCR(array) != column->dtype || !is_plain_array(value))
+    if (!PyArray_CheckExact(value) || PyArray_DESCR(array) != column->dtype ||
+        !is_plain_array(value))
         return 0;
     if (column->ndim >= 0)
         return PyArray_NDIM(array) == column->ndim &&
@@ -127,11 +129,13 @@ static PyObject *values_of(const Writer *writer, PyObject *given) {
     PyObject *values = PyTuple_New(count);
     for (Py_ssize_t k = 0; values && k < count; k++) {
         const Column *column = column_at(writer, k);
-        PyObject *value = is_record ? PyDict_GetItem(given, PyTuple_GET_ITEM(writer->names, k)) : given;
+        PyObject *value =
+            is_record ? PyDict_GetItem(given, PyTuple_GET_ITEM(writer->names, k)) : given;
         bool is_scalar = value && Py_IS_TYPE(value, column->dtype->typeobj);
         value = is_scalar ? PyArray_FromScalar(value, NULL) : Py_NewRef(value ? value : Py_None);
         PyTuple_SET_ITEM(values, k, value);
-        int is_like = value ? is_like_earlier(column, PyTuple_GET_ITEM(writer->shapes, k), value) : -1;
+        int is_like =
+            value ? is_like_earlier(column, PyTuple_GET_ITEM(writer->shapes, k), value) : -1;
         if (is_like <= 0) {
             Py_DECREF(values);
             return is_like ? NULL : Py_NewRef(Py_None);

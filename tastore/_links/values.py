@@ -71,6 +71,7 @@ class LinkValues(ValueReader):
             dtype=manifest.dtype,
             shape=None if geometry.ragged else geometry.shape,
             raw=geometry.raw,
+            compressed=compression is not None,
             slotted=geometry.slotted,
             per_shard=1,
             data_start=geometry.data_start,

@@ -1,7 +1,8 @@
 """One column of one version of a link."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from tastore._links.values import LinkValues
 from tastore._model.dtypes import Array
 from tastore._model.entries import DAMAGED, WRITTEN, Entries, Header
 from tastore._model.errors import CorruptionError
-from tastore._model.indices import Block, groups, spans
+from tastore._model.indices import Block, Indices, groups, spans
 
 
 class LinkColumns:
@@ -23,6 +24,10 @@ class LinkColumns:
     def __init__(self, parts: Parts, version: Version) -> None:
         self._parts, self._version = parts, version
         self._columns: dict[int, LinkColumn] = {}
+        self._numbers = {name: at for at, name in enumerate(version.manifest.column_folders)}
+
+    def named(self, name: str) -> "LinkColumn":
+        return self.column(self._numbers[name])
 
     def column(self, number: int) -> "LinkColumn":
         return self._columns.get(number) or self._columns.setdefault(
@@ -135,11 +140,17 @@ class LinkView(ReadableView):
     def quick_read(self) -> Callable[[int], Array | None]:
         return self._column.read
 
-    def read(self, index: int, mapped: bool = True) -> Array | None:
-        return self._column.read(index, mapped)
+    def read(self, key: int | Indices, mapped: bool = True) -> Array | None:
+        return self._column.read(key, mapped)
 
-    def read_fields(self, numbers: Sequence[int], index: int) -> list[Array | None]:
-        return [self._columns.column(number).read(index) for number in numbers]
+    def read_record(self, names: tuple[str, ...], index: int) -> dict[str, Any] | None:
+        record = {}
+        for name in names:
+            column = self._columns.named(name)
+            if (value := column.read(index)) is None:
+                return None
+            record[name] = value.item() if column.manifest.is_scalar_text else value
+        return record
 
     def fill(
         self, entries: Entries, out: Block, mapped: bool = False, padded: bool = False

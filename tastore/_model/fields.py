@@ -67,6 +67,10 @@ def as_fields(given: Any) -> dict[str, Field]:
         if problem := _name_problem(name):
             raise InvalidArgumentError(f"Cannot call a field {name!r:.300}: {problem}.")
         with naming_field(name):
+            if isinstance(spec, tuple | list):
+                raise DTypeError(
+                    f"Got {spec!r:.200} for a field. To give a shape, use Field(dtype, shape)."
+                )
             fields[str(name)] = spec if isinstance(spec, Field) else Field(spec)
     return fields
 

@@ -89,6 +89,13 @@ class Workload:
             for source in sources_of(ta):
                 with self.step():
                     ta.drop_grad(source)
+            for _ in range(4):  # From the third on, a small value is synced in the log alone.
+                with self.step():
+                    ta.append(value(self.form, next(self._tags)))
+                with self.step(syncs=True):
+                    ta.sync()
+            with self.step(flushes=True):
+                ta.flush()
             with self.step(flushes=True):
                 create(self.form, self.path, if_exists="replace")
             with self.step(flushes=True):

@@ -23,7 +23,7 @@ from tastore._array.stored import either_kind
 from tastore._engine.rescue import _PatchedFolder
 from tastore._engine.store import Store
 from tastore._folders.local import LocalFolder
-from tastore._folders.recognition import read_manifest
+from tastore._folders.store_detection import read_manifest
 from tastore._format import log
 from tastore._format.geometry import Geometry
 from tastore._format.index import FIELD_NAMES, IndexFormat, field_types, guards
@@ -43,9 +43,11 @@ def make_stores(folder):
         populate(form, folder / name)
     ta = tastore.create(folder / "long", "int8", identical_element_shapes=True)
     ta.extend(np.ones((600, 2)))
-    ds = records.create(folder / "records", {"a": "i4", "b": records.Field(str, [None])})
+    fields = {"a": "i4", "b": records.Field(str, [None]), "c": str, "d": bytes}
+    ds = records.create(folder / "records", fields)
     for step in range(12):
-        ds.replace(step % 9, {"a": step, "b": ["x"] * (step % 3)})
+        ds.replace(step % 9, {"a": step, "b": ["x"] * (step % 3), "c": "é" * step, "d": b"\xff"})
+        ds.replace(0, {"a": step})
         if step == 5:
             ds.flush()
     return {path: file_bytes(path) for path in sorted(folder.iterdir())}

@@ -19,6 +19,7 @@ pytest.importorskip("tastore._kernel.compiled")
 
 KINDS = {
     "slotted": ("int16", [3], None),
+    "scalar": ("float32", [], None),
     "no items": ("float32", [0], None),
     "longer than a chunk": ("uint8", [300_000], None),
     "compressed": ("int32", [4], "zstd"),
@@ -31,7 +32,7 @@ KINDS = {
 def random_value(rng, dtype, shape):
     shape = [rng.randrange(4) if dim is None else dim for dim in shape]
     numbers = np.random.default_rng(rng.randrange(2**32)).integers(0, 99, shape, np.uint8)
-    return numbers.astype(str).tolist() if dtype in ("str", "bytes") else numbers.astype(dtype)
+    return numbers.astype(str).tolist() if dtype in ("str", "bytes") else numbers.astype(dtype)[()]
 
 
 def random_op(rng, store, one, many, longest):
@@ -92,8 +93,9 @@ def test_the_kernels_agree_on_arrays(path, kind, long):
 
 
 @pytest.mark.parametrize("capacity", [None, 7])
-def test_the_kernels_agree_on_records(path, capacity):
-    kinds = {name: KINDS[name] for name in ("slotted", "text", "ragged")}
+@pytest.mark.parametrize("second", ["text", "scalar"])
+def test_the_kernels_agree_on_records(path, capacity, second, long):
+    kinds = {name: KINDS[name] for name in ("slotted", second, "ragged")}
 
     def record(rng):
         return {name: random_value(rng, *kind[:2]) for name, kind in kinds.items()}
@@ -106,7 +108,9 @@ def test_the_kernels_agree_on_records(path, capacity):
     with miniature():
         fields = {name: records.Field(*kind[:2]) for name, kind in kinds.items()}
         records.create(path, fields, capacity=capacity).close()
-        assert_kernels_agree(path, 0, records.open, record, batch, 5)
+        for seed in range(20 if long else 1):
+            longest = 530 if second == "scalar" and not capacity else 5
+            assert_kernels_agree(path, seed, records.open, record, batch, longest)
 
 
 def test_the_kernels_agree_on_made_up_files_that_pass_their_checks(tmp_path):

@@ -12,6 +12,12 @@ FIELDS = {
     "log": Field("int32", [None]),
     "blocks.4.resid": Field("float16", [None, 2], compression="blosc"),
 }
+# With no text and no compression, the kernel writes a record in one call.
+RAW_FIELDS = {"label": "int64", "index": Field("float32", [2]), "log": Field("int32", [None])}
+
+
+def raw_record(tag):
+    return {name: value for name, value in record(tag).items() if name in RAW_FIELDS}
 
 
 def record(tag, name=None):

@@ -6,7 +6,7 @@ import pytest
 import tastore
 from tastore import records
 from tastore.records import Field
-from tests.records.samples import FIELDS, assert_records, batch, record
+from tests.records.samples import FIELDS, RAW_FIELDS, assert_records, batch, raw_record, record
 
 HELD, NEW = [record(0), record(1)], record(5)
 WRITES = [
@@ -118,3 +118,35 @@ def test_unusable_options_are_refused(path, fields, options, message):
     with pytest.raises(tastore.InvalidArgumentError, match=message):
         records.create(path, fields, **options)
     assert not path.exists()
+
+
+def test_the_kernels_own_append_refuses_what_the_general_one_does(path):
+    ds = records.create(path, RAW_FIELDS, capacity=3)
+    good = raw_record(1)
+    assert [ds.append(good), ds.append(good), ds.append(good | {"label": np.int64(7)})] == [0, 1, 2]
+    renamed = {"label": good["label"], "index": good["index"], "other": good["log"]}
+    for field, bad in [
+        ("other", renamed),
+        ("other", good | {"other": good["log"]}),
+        ("index", good | {"index": np.float32(1)}),
+        ("log", good | {"log": np.ones((1, 1), np.int32)}),
+        ("label", good | {"label": np.float64(0.5)}),
+    ]:
+        with pytest.raises(tastore.InvalidArgumentError, match=repr(field)):
+            ds.append(bad)
+    with pytest.raises(IndexError):
+        ds.replace(3, good)
+    assert (ds.appended, ds["label"][:].tolist()) == (3, [1, 1, 7])
+
+
+def test_advice_fits_records(path):
+    ring = records.create(path, {"next.reward": Field("float32", [1])}, capacity=3)
+    for advice, misuse in [
+        ("flatten_keys", lambda: ring.append({"next": {"reward": [1]}})),
+        (r"shape \(\) for one record.*a Field has None", lambda: ring.append({"next.reward": 1})),
+        ("must name the field", lambda: ring.batches(1, by_shape=True)),
+        (r"Use replace\(index, record\)\.$", lambda: ring.__setitem__(0, {})),
+        (r"'x'.*Field\(dtype, shape\)", lambda: records.create(path, {"x": ("int8", [2])})),
+    ]:
+        with pytest.raises(tastore.InvalidArgumentError, match=advice):
+            misuse()

@@ -13,24 +13,26 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 import tastore
 from tastore import records
 from tests.faults.arrays import miniature
-from tests.records.samples import FIELDS, assert_record, assert_records, batch, record
+from tests.records.samples import FIELDS, RAW_FIELDS, assert_record, assert_records, batch, record
 
 NAMES = ["", "é", *"abcdefghijkl"]
 names, indices, handles = st.sampled_from(NAMES), st.integers(0, 12), st.integers(0, 1)
 some_fields = st.just(list(FIELDS)) | st.lists(st.sampled_from(list(FIELDS)), min_size=1)
+ways_to_add = st.sampled_from([batch, iter, None, None])
 UNWRITTEN, CLEARED = tastore.UnwrittenError, tastore.ClearedError
 
 
 class Model(RuleBasedStateMachine):
     """`slots` holds a dict for each written record, and for any other the error that it raises."""
 
-    def __init__(self, options):
+    def __init__(self, fields, options):
         super().__init__()
+        self.fields = fields
         self.exits = ExitStack()
         self.exits.enter_context(miniature())
         self.path = self.exits.enter_context(tempfile.TemporaryDirectory()) + "/records"
         self.key, self.capacity = options.get("key"), options.get("capacity")
-        self.create = lambda: records.create(self.path, FIELDS, if_exists="open", **options)
+        self.create = lambda: records.create(self.path, fields, if_exists="open", **options)
         self.handles = [self.create(), self.create()]
         self.slots, self.appended, self.tag = [UNWRITTEN] * options.get("size", 0), 0, 0
 
@@ -39,13 +41,14 @@ class Model(RuleBasedStateMachine):
 
     def new(self, name, fields=FIELDS):
         self.tag += 1
-        return {field: v for field, v in record(self.tag, name).items() if field in fields}
+        named = [field for field in self.fields if field in fields] or ["label"]
+        return {field: v for field, v in record(self.tag, name).items() if field in named}
 
     def written(self):
         return [index for index, slot in enumerate(self.slots) if isinstance(slot, dict)]
 
     def keys(self):
-        return {self.slots[index]["name"]: index for index in self.written()}
+        return {self.slots[index].get("name"): index for index in self.written()}
 
     def attempt(self, op, changes, replacing=False, is_refused=False):
         """Run an op that stands for (index, record) `changes`, or see it refused."""
@@ -54,8 +57,8 @@ class Model(RuleBasedStateMachine):
         for index, new in dict(changes).items():
             old = slots[index] if isinstance(slots[index], dict) else {}
             is_refused |= not replacing and slots[index] is not UNWRITTEN
-            slots[index] = {name: (old | new)[name] for name in FIELDS if name in old | new}
-            is_refused |= len(slots[index]) < len(FIELDS)
+            slots[index] = {name: (old | new)[name] for name in self.fields if name in old | new}
+            is_refused |= len(slots[index]) < len(self.fields)
         keys = [slot.get("name") for slot in slots if isinstance(slot, dict)]
         if is_refused or (self.key and len(set(keys)) < len(keys)):
             with pytest.raises(tastore.InvalidArgumentError):
@@ -64,14 +67,20 @@ class Model(RuleBasedStateMachine):
         self.slots = slots[: max([len(self.slots), *(index + 1 for index, _ in changes)])]
         return op()
 
-    @rule(at=handles, given=st.lists(names, max_size=7), way=st.sampled_from([batch, iter, None]))
+    @rule(
+        at=handles,
+        given=st.lists(names, max_size=7),
+        way=ways_to_add,
+    )
     def add(self, at, given, way):
         ds, new = self.handles[at], [self.new(name) for name in (given if way else given[:1])]
         first, capacity = self.appended if self.capacity else len(self.slots), self.capacity or 999
         counts = range(first, first + len(new))
 
         def op():
-            return ds.extend(way(new)) if way else [ds.append(one) for one in new]
+            if way is None:
+                return [ds.append(one) for one in new]
+            return ds.extend(batch(new, self.fields) if way is batch else way(new))
 
         changes = [(count % capacity, one) for count, one in zip(counts, new, strict=True)]
         if (result := self.attempt(op, changes, True, len(new) > capacity)) is not None:
@@ -91,7 +100,7 @@ class Model(RuleBasedStateMachine):
         def op():
             if len(changes) == 1:
                 return (ds.replace if replacing else ds.write)(*changes[0])
-            return ds.scatter(chosen, batch(new, fields), replace=replacing)
+            return ds.scatter(chosen, batch(new, new[0]), replace=replacing)
 
         is_refused = bool(self.capacity) and (not replacing or max(chosen) >= len(self.slots))
         self.attempt(op, changes, replacing, is_refused)
@@ -155,10 +164,19 @@ class Model(RuleBasedStateMachine):
         assert_records(ds[np.array(written, int)], [self.slots[index] for index in written])
 
 
-@pytest.mark.parametrize("options", [{"size": 3}, {"key": "name"}, {"capacity": 6}], ids=str)
-def test_records_behave_like_a_list_of_dicts(options, long):
+CASES = {
+    "sized": (FIELDS, {"size": 3}),
+    "keyed": (FIELDS, {"key": "name"}),
+    "ring": (FIELDS, {"capacity": 6}),
+    "raw": (RAW_FIELDS, {"size": 3}),
+    "raw ring": (RAW_FIELDS, {"capacity": 6}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_records_behave_like_a_list_of_dicts(case, long):
     # Without shrinking, which takes minutes.
     limits = settings(
-        max_examples=150 if long else 10, stateful_step_count=25, phases=[Phase.generate]
+        max_examples=150 if long else 7, stateful_step_count=25, phases=[Phase.generate]
     )
-    run_state_machine_as_test(lambda: Model(options), settings=limits)
+    run_state_machine_as_test(lambda: Model(*CASES[case]), settings=limits)

@@ -7,8 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import zarr
 
 import tastore
+from tastore import records
 from tests.faults.processes import isolated
 
 
@@ -47,6 +49,21 @@ def drain_a_queue(kind, disk):
 def test_a_queue_that_has_filled_its_disk_can_be_drained(kind, small_disk):
     width = 2048 if "zstd" in kind.name else 256  # So that about as many elements fit.
     isolated(drain_a_queue, replace(kind, width=width), small_disk)
+
+
+def flush_what_waits_in_the_log(disk):
+    ds = records.create(disk / "steps", {"step": "int64", "pixels": records.Field("uint8", [1000])})
+    for step in range(1200):
+        ds.append({"step": step, "pixels": np.full(1000, step % 251, np.uint8)})
+    fill_up(disk)
+    ds.close()
+    assert zarr.open(disk / "steps", mode="r")["pixels"][:, -1].tolist() == [
+        step % 251 for step in range(1200)
+    ]
+
+
+def test_small_appended_records_can_be_flushed_on_a_disk_that_others_filled(small_disk):
+    isolated(flush_what_waits_in_the_log, small_disk)
 
 
 def use_a_closed_store(kind, disk):

@@ -11,7 +11,7 @@ from tastore._array.records.keys import Keys
 from tastore._engine.view import View
 from tastore._format.geometry import Geometry
 from tastore._format.manifest import RecordsManifest
-from tastore._model.dtypes import Array, is_text
+from tastore._model.dtypes import Array
 from tastore._model.errors import UnknownFieldError
 from tastore._model.indices import Block, Indices
 from tastore._rules import take
@@ -22,7 +22,7 @@ _LISTED_NAMES = 20
 
 
 class Columns:
-    """Some fields of open records, each with a read-only handle. `handle` is on the whole."""
+    """The fields that one `Records` shows, each with a read-only handle. `handle` is on all."""
 
     def __init__(self, handle: Handle, names: Sequence[str] | None = None) -> None:
         manifest = handle.store.manifest
@@ -34,11 +34,7 @@ class Columns:
         self.keys = None if manifest.key is None else Keys(handle.on_field(numbers[manifest.key]))
         self.names = tuple(self.fields)
         self.are_raw = all(Geometry(f.manifest, None).raw for f in self.fields.values())
-        self._texts = [
-            name
-            for name, field in self.fields.items()
-            if is_text(field.manifest.dtype) and field.manifest.element_shape == ()
-        ]
+        self._texts = [name for name, f in self.fields.items() if f.manifest.is_scalar_text]
 
     def field(self, name: Any) -> Handle:
         if not isinstance(name, str) or name not in self.fields:

@@ -79,7 +79,7 @@ class _Table:
 
 
 class Keys:
-    """The keys of some records. `handle` is on the key field."""
+    """The lookup of records by key. `handle` is on the key field."""
 
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
@@ -110,7 +110,7 @@ class Keys:
     def find_one(self, view: View, key: Key) -> int | None:
         table, field = self._table(view), view.of(self.handle.number)
         for index in table.candidates(xxh3_64_intdigest(self._stored(key))):
-            if (found := field.read(index)) is None:  # Cleared since, damaged, or not on this machine.
+            if (found := field.read(index)) is None:  # Cleared since, damaged or remote.
                 break
             if found.item() == key:
                 return index

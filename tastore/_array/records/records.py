@@ -219,9 +219,9 @@ class Records:
         return self._columns.separate(self[list(indices)])
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        keyed = " or by_key[key] = record" * (self.key is not None)
         raise DTypeError(
-            f"Cannot assign to a record of {self._handle.where}. Use write(index, record), "
-            "replace(index, record) or by_key[key] = record."
+            f"Cannot assign to a record of {self._handle.where}. Use replace(index, record){keyed}."
         )
 
     def __contains__(self, item: object) -> NoReturn:
@@ -276,6 +276,10 @@ class Records:
     ) -> Iterator[Any]:
         """Like `TensorArray.batches`. `by_shape` names the field to group by."""
         columns, handle = self._columns, self._handle
+        if isinstance(by_shape, bool):
+            raise DTypeError(
+                f"by_shape must name the field of {handle.where} to group by, got {by_shape}."
+            )
         grouping = None if by_shape is None else columns.field(by_shape)
 
         def read(chosen: Indices) -> Record:
@@ -384,7 +388,7 @@ class Records:
             state = f"size={len(self)}"
         except TensorArrayError:
             state = "closed" if self._handle.open_store is None else "unreadable"
-        return f"<Records {self._handle.location!r} fields={list(self._columns.fields)} {state}>"
+        return f"<Records {self._handle.described} fields={list(self._columns.fields)} {state}>"
 
     def __enter__(self) -> Self:
         return self

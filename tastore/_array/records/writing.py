@@ -16,10 +16,16 @@ from tastore._engine.view import View
 from tastore._model.casting import convert
 from tastore._model.dtypes import Array
 from tastore._model.entries import UNWRITTEN, WRITTEN, Header
-from tastore._model.errors import DTypeError, InvalidArgumentError, OutOfRangeError, ShapeError
+from tastore._model.errors import (
+    DTypeError,
+    InvalidArgumentError,
+    OutOfRangeError,
+    ShapeError,
+    UnknownFieldError,
+)
 from tastore._model.indices import BLOCK_BYTES, Indices, as_index_array, index_blocks
 from tastore._model.limits import MAX_SIZE
-from tastore._model.shapes import Shape
+from tastore._model.shapes import Shape, compatible
 from tastore._rules import put
 from tastore._rules.arguments import extremes, first_repeat, last_of_each, shown
 
@@ -65,7 +71,8 @@ def as_batch(columns: Columns, batch: Any, lengths: Any, may_lack: bool = False)
                 f"but {first!r} has {count}."
             )
         for shape in values.distinct_shapes() if count else ():
-            _check_shape(columns, name, shape)
+            if shape != columns.fields[name].manifest.element_shape:
+                _check_shape(columns, name, shape)
     return Batch(count, given)
 
 
@@ -195,6 +202,12 @@ def _check_names(columns: Columns, given: Any, kind: str, may_lack: bool) -> Non
         )
     names = list(given.keys())  # A TensorDict iterates over its rows.
     for name in names:
+        if name not in columns.fields and isinstance(given[name], Mapping):
+            raise UnknownFieldError(
+                f"Cannot write to {columns.where}: the {kind} has a nested mapping under "
+                f"{name!r:.200}. Give each member under its field's whole name, as a TensorDict's "
+                'flatten_keys(".") does.'
+            )
         columns.field(name)
     if not (may_lack and names):
         for name in [name for name in columns.fields if name not in names][:1]:
@@ -205,7 +218,12 @@ def _check_names(columns: Columns, given: Any, kind: str, may_lack: bool) -> Non
 
 def _check_shape(columns: Columns, name: str, shape: Shape) -> None:
     field = columns.fields[name]
-    header_after(field, Header(field.manifest.element_shape), None, shape)
+    if not compatible(shape, wanted := field.manifest.element_shape):
+        raise ShapeError(
+            f"Cannot write {field.where}: got a value of shape {shape} for one record, but its "
+            f"shape is {wanted}. Reshape it; a Field has None for each dimension that varies."
+        )
+    header_after(field, Header(wanted), None, shape)
 
 
 def _check_fits_ring(columns: Columns, count: int) -> None:

@@ -15,7 +15,7 @@ __all__ = ["INSTRUCTIONS", "Column", "Commit", "Log", "Point", "Writer", "read_r
 
 
 class Writer:
-    """In C this only saves Python calls, so here it declines every write."""
+    """A writer that declines every write: in C it only saves Python calls."""
 
     def __init__(self, **given: Any) -> None:
         pass

@@ -32,7 +32,7 @@ from tastore._platform import system
 
 @dataclass(eq=False)
 class Column:
-    """It reads one value at a time, and uses neither `maps` nor threads."""
+    """One column under one log. It reads a value at a time, with neither `maps` nor threads."""
 
     log: Log
     number: int

@@ -1,4 +1,4 @@
-"""The one write, as commit.c does it.
+"""Writing an op, as commit.c does it.
 
 Nothing that a committed entry points to is overwritten: a value goes to a slot that holds none,
 to the end of its shard, or into the log. So an op that dies has changed nothing.
@@ -23,7 +23,7 @@ _VALUE_ALIGNMENT = 64  # Of uncompressed ragged values, so that views of them su
 
 
 class Commit:
-    """Its last record stays open until it is known whether the op goes on."""
+    """One op on its way into the log. Its last record stays open until the op goes on or ends."""
 
     def __init__(self, log: Log, file: Descriptor) -> None:
         self._log, self._file = log, file

@@ -38,7 +38,10 @@ class Point(NamedTuple):
 
 
 class Log:
-    """It takes no lock: noting an entry twice does no harm, and superseded ones are kept."""
+    """The bytes of a log, and where in them each element's entries lie.
+
+    It takes no lock: noting an entry twice does no harm, and superseded ones are kept.
+    """
 
     def __init__(
         self,

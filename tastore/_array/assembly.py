@@ -11,8 +11,7 @@ from typing import Any
 
 from tastore._array import building
 from tastore._array.attrs import as_attrs
-from tastore._array.copying import check_options
-from tastore._array.opening import new_manifest
+from tastore._array.options import check_options, new_manifest
 from tastore._array.records import stored as stored_records
 from tastore._array.records import writing as records_writing
 from tastore._array.records.columns import Columns

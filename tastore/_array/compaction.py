@@ -92,6 +92,8 @@ def _copy_gradient(gradient: Handle, place: str, target: Draft, skip_damaged: bo
     )
     system.make_folder(place)
     draft = Draft(start_store(place, manifest, view.header), gradient.where)
-    skipped = copying.copy_elements([gradient], draft, view, skip_damaged, lambda count: None)
+    skipped = copying.copy_elements(
+        [gradient], draft, view, gradient.read, skip_damaged, lambda count: None
+    )
     draft.close()
     return skipped

@@ -1,50 +1,27 @@
-"""Copying the elements of one array into a new one."""
+"""Copying the elements of an array, or of records, into a new one."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tastore._array import indexing, streaming
-from tastore._array.attrs import as_attrs
 from tastore._array.building import Draft
 from tastore._array.handle import Handle
-from tastore._array.opening import is_records, new_manifest, open_stored
-from tastore._array.records.columns import Columns
+from tastore._array.opening import is_records, open_stored
 from tastore._array.values import as_values
 from tastore._array.writing import header_after, put_blocks
 from tastore._engine.rescue import salvage
 from tastore._engine.transaction import Transaction
 from tastore._engine.view import View
 from tastore._folders.location import locate
-from tastore._format.manifest import RecordsManifest, StoreManifest
 from tastore._model.dtypes import Array
 from tastore._model.entries import CLEARED, WRITTEN, ZERO, blank_entries, set_shapes
-from tastore._model.errors import ArrayNotFoundError, CorruptionError, InvalidArgumentError
+from tastore._model.errors import ArrayNotFoundError, CorruptionError
 from tastore._model.extras import Advance
-from tastore._model.fields import Field
 from tastore._model.indices import Block
 from tastore._model.locations import PathLike, StorageOptions
 from tastore._model.shapes import Shape
-
-_OPTIONS = (
-    "dtype",
-    "size",
-    "dynamic_size",
-    "element_shape",
-    "identical_element_shapes",
-    "clear_after_read",
-    "tensor_array_name",
-    "compression",
-    "attrs",
-)
-
-
-def check_options(where: str, options: dict[str, Any]) -> None:
-    if unknown := sorted(set(options) - set(_OPTIONS)):
-        raise InvalidArgumentError(
-            f"Cannot make {where}: unknown options {unknown}. tastore.create takes {_OPTIONS}."
-        )
 
 
 def open_source(
@@ -64,55 +41,10 @@ def open_source(
         salvaged = salvage(folder)
         if salvaged is None or uuid not in (None, salvaged[0].manifest.uuid):
             raise
-        return Handle(
-            salvaged[0], False, field=source.field if isinstance(source, Handle) else None
-        ), salvaged[1]
+        store, losses = salvaged
+        field = source.field if isinstance(source, Handle) else None
+        return Handle(store, writable=False, field=field), losses
     return handle, []
-
-
-def manifest_of_array(
-    source: Handle, view: View, where: str, options: dict[str, Any]
-) -> StoreManifest:
-    """Describe a copy that is like `source` at `view`, but for `options`."""
-    check_options(where, options)
-    manifest = source.manifest
-    inherited = {name: getattr(manifest, name) for name in _OPTIONS}
-    inherited |= {"size": view.size, "attrs": source.attrs()}
-    # Clearing is what a temporary array does by default, and a copy is made to be kept.
-    inherited["clear_after_read"] &= not manifest.temporary
-    if manifest.layout == "stacked":
-        inherited["element_shape"] = view.header.element_shape
-    if "element_shape" in options:  # Or a stacked array could not be made ragged by its shape.
-        inherited["identical_element_shapes"] = False
-    if options.get("size", 0) is None:
-        options = options | {"size": view.size}
-    copy = new_manifest(where, **inherited | options)
-    if copy.size < view.size:
-        raise InvalidArgumentError(
-            f"Cannot copy {source.where} to {where}: size={copy.size} is less than its "
-            f"{view.size} elements."
-        )
-    return copy
-
-
-def manifest_of_records(source: Columns, where: str, options: dict[str, Any]) -> StoreManifest:
-    """Describe a copy of the fields that `source` shows."""
-    if unknown := sorted(set(options) - {"compression", "attrs"}):
-        raise InvalidArgumentError(
-            f"Cannot make {where}: unknown options {unknown}. A copy of records takes compression, "
-            "for all its fields, and attrs."
-        )
-    original = source.manifest
-    key = original.key if original.key in source.fields else None
-    fields = {name: original.fields[name] for name in source.fields}
-    if "compression" in options:
-        fields |= {
-            name: Field(field.dtype, field.element_shape, compression=options["compression"])
-            for name, field in fields.items()
-            if name != key
-        }
-    attrs = as_attrs(options.get("attrs", source.handle.attrs()) or {}, where)
-    return RecordsManifest(fields, original.size, key, original.capacity, attrs, attrs)
 
 
 class _Part(NamedTuple):
@@ -125,21 +57,24 @@ class _Part(NamedTuple):
 
 
 def copy_elements(
-    sources: list[Handle], target: Draft, view: View, skip_damaged: bool, advance: Advance
+    sources: list[Handle],
+    target: Draft,
+    view: View,
+    read: streaming.Read,
+    skip_damaged: bool,
+    advance: Advance,
 ) -> list[int]:
     """Copy as many elements as `view` has, with their states. Return the ones left out.
 
-    `sources` are the columns of one store. Each block of them is read from one commit.
+    `sources` are the columns of one store. Each block of them is one call of `read`.
     """
     skipped: list[int] = []
     targets = list(map(target.on_field, range(len(sources)))) if is_records(target) else [target]
     per_shard, done = view.of(sources[0].number).geometry.per_shard, 0
-    for shard in sources[0].read(lambda now: now.occupied_shards()):
+    for shard in read(lambda now: now.of(sources[0].number).occupied_shards()):
         members = range(shard * per_shard, min(view.size, (shard + 1) * per_shard))
-        for block in streaming.bounded_blocks(sources, members):
-            parts, damaged = sources[0].store.read(
-                functools.partial(_read_block, sources, block, skip_damaged)
-            )
+        for block in streaming.bounded_blocks(sources, members, read):
+            parts, damaged = read(functools.partial(_read_block, sources, block, skip_damaged))
             target.store.change(_write_block, targets, parts, view.size)
             skipped += damaged
             advance((reached := int(block[-1]) + 1) - done)
@@ -153,7 +88,7 @@ def copy_elements(
 def _read_block(
     sources: list[Handle], indices: Array, skip_damaged: bool, view: View
 ) -> tuple[list[_Part], list[int]]:
-    """A record is left out whole if any of its fields is damaged."""
+    """Return each column's part, and the indices left out because some column is damaged there."""
     columns = [view.of(source.number) for source in sources]
     try:
         return [_read_part(*pair, indices) for pair in zip(columns, sources, strict=True)], []
@@ -180,12 +115,12 @@ def _write_block(view: View, targets: list[Handle], parts: list[_Part], size: in
             part.values if len(part.written) else [], target.manifest.dtype, target.where
         )
         converted.append(values)
-        shapes = dict(zip(part.shapes, part.valueless["index"].tolist(), strict=True))
-        shapes |= {shape: int(part.written[at]) for shape, at in values.distinct_shapes().items()}
-        for shape, index in (
-            shapes.items() if len(targets) == 1 else ()
-        ):  # Fields keep their shapes.
-            header = header_after(target, header, index, shape)
+        if target.field is None:  # Only an array can be copied with another element shape.
+            shapes = dict(zip(part.shapes, part.valueless["index"].tolist(), strict=True))
+            for shape, position in values.distinct_shapes().items():
+                shapes[shape] = int(part.written[position])
+            for shape, index in shapes.items():
+                header = header_after(target, header, index, shape)
     transaction = Transaction(view, header)
     for target, part, values in zip(targets, parts, converted, strict=True):
         put_blocks(transaction, target.number, part.written, values)

@@ -1,4 +1,4 @@
-"""Making and opening handles."""
+"""Creating and opening stores, and flushing at exit those that were left open for writing."""
 
 import atexit
 import dataclasses
@@ -7,8 +7,8 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from tastore._array.attrs import as_attrs
 from tastore._array.handle import Handle
+from tastore._array.options import check_resumable
 from tastore._engine.store import Store, open_store
 from tastore._folders.folder import Folder
 from tastore._folders.local import LocalFolder
@@ -18,7 +18,6 @@ from tastore._format.link import split_version_id
 from tastore._format.manifest import IsLinkError, Manifest, RecordsManifest, StoreManifest, new_uuid
 from tastore._format.notes import empty_base
 from tastore._links.store import LinkStore, open_link
-from tastore._model.dtypes import as_dtype
 from tastore._model.entries import Header
 from tastore._model.errors import (
     ArrayExistsError,
@@ -28,72 +27,15 @@ from tastore._model.errors import (
     gone,
     storage_error,
 )
-from tastore._model.fields import COMPRESSIONS, check_choice
-from tastore._model.limits import MAX_RANK, MAX_SIZE, MAX_UNDECLARED_RAGGED_RANK
+from tastore._model.fields import check_choice
+from tastore._model.limits import MAX_SIZE
 from tastore._model.locations import PathLike, StorageOptions, local_location, location_of
-from tastore._model.shapes import as_partial_shape, is_full
 from tastore._publish.lifecycle import is_array, is_foreign, staging, write_empty_store
 from tastore._publish.link_files import link_uuid
 from tastore._publish.scratch import Scratch
-from tastore._rules import put
-from tastore._rules.arguments import as_int, as_size, as_text, shown
-
-_MATCHED_ON_RESUME = (
-    "dtype",
-    "element_shape",
-    "size",
-    "dynamic_size",
-    "identical_element_shapes",
-    "clear_after_read",
-    "tensor_array_name",
-    "compression",
-    "key",
-    "capacity",
-)
-
+from tastore._rules.arguments import as_int, shown
 
 _writers: weakref.WeakSet[Handle] = weakref.WeakSet()
-
-
-def new_manifest(
-    where: str,
-    dtype: Any,
-    size: Any = None,
-    *,
-    dynamic_size: bool | None = None,
-    element_shape: Any = None,
-    identical_element_shapes: bool = False,
-    clear_after_read: bool = False,
-    tensor_array_name: str | None = "",
-    compression: str | None = None,
-    attrs: Any = None,
-    temporary: bool = False,
-) -> Manifest:
-    """Check the options of `tastore.create`, and return the array that they describe."""
-    check_choice("compression", compression, COMPRESSIONS)
-    dtype, shape = as_dtype(dtype), as_partial_shape(element_shape)
-    is_stacked = is_full(shape) or bool(identical_element_shapes)
-    max_rank = MAX_RANK if is_stacked else MAX_UNDECLARED_RAGGED_RANK
-    if shape is not None:
-        max_rank = len(shape)
-    if is_full(shape):
-        put.check_storable(where, shape, dtype, max_rank)
-    attrs = as_attrs({} if attrs is None else attrs, where)
-    return Manifest(
-        dtype=dtype,
-        layout="stacked" if is_stacked else "ragged",
-        compression=compression,
-        size=0 if size is None else as_size(size, where),
-        dynamic_size=size is None if dynamic_size is None else bool(dynamic_size),
-        element_shape=shape,
-        identical_element_shapes=bool(identical_element_shapes),
-        clear_after_read=bool(clear_after_read),
-        tensor_array_name=as_text(tensor_array_name or "", "tensor_array_name"),
-        max_rank=max_rank,
-        temporary=temporary,
-        created_attrs=attrs,
-        attrs=attrs,
-    )
 
 
 def start_store(
@@ -106,6 +48,7 @@ def start_store(
 
 
 def create_temporary(manifest: Manifest, directory: PathLike | None) -> Handle:
+    """Make an array in a scratch folder, which goes with the last handle that holds it."""
     scratch = Scratch(None if directory is None else local_location(directory))
     try:
         store = start_store(os.path.join(scratch.location, "array"), manifest)
@@ -115,6 +58,7 @@ def create_temporary(manifest: Manifest, directory: PathLike | None) -> Handle:
 
 
 def create_stored(location: str, manifest: StoreManifest, if_exists: str) -> Handle:
+    """Make an array or records, or resume what is there. Many processes may race to do so."""
     check_choice("if_exists", if_exists, ("raise", "replace", "open"))
     while True:
         try:
@@ -130,7 +74,7 @@ def create_stored(location: str, manifest: StoreManifest, if_exists: str) -> Han
             # Another process has just deleted it. Its stale handles must not take the next for it.
             manifest = dataclasses.replace(manifest, uuid=new_uuid())
             continue
-        _check_resumable(location, store.manifest, manifest)
+        check_resumable(location, store.manifest, manifest)
         return _flushed_at_exit(Handle(store, writable=True))
 
 
@@ -144,10 +88,8 @@ def open_stored(
     """Open an array, records, a link or a field. With a `uuid`, that very one and no later one."""
     check_choice("mode", mode, ("r", "r+"))
     location = location_of(path)
-    if (
-        version is not None
-        and not 1 <= (version := as_int(version, "version", location)) <= MAX_SIZE
-    ):
+    version = None if version is None else as_int(version, "version", location)
+    if version is not None and not 1 <= version <= MAX_SIZE:
         raise InvalidArgumentError(f"Versions of {location} count from 1, got {shown(version)}.")
     try:
         store = _open_store(locate(path, mode == "r+", storage_options), uuid, version)
@@ -188,6 +130,7 @@ def _open_store(folder: Folder, uuid: str | None, version: int | None) -> Store 
 def _open_field(
     location: str, storage_options: StorageOptions, uuid: str | None, version: int | None
 ) -> Handle | None:
+    """Open the field of records, or of a link of records, that the last part of a path names."""
     parent, _, name = location.rpartition("/")
     store: Store | LinkStore | None = None
     try:
@@ -219,37 +162,3 @@ def _flush_open_writers() -> None:
             with suppress(TensorArrayError):
                 # Through new maps: what became of the files since the last op is not known.
                 open_stored(handle.location, "r+", uuid=handle.uuid).close()
-
-
-def _check_resumable(location: str, found: StoreManifest, wanted: StoreManifest) -> None:
-    if type(found) is not type(wanted):
-        kind, call = (
-            ("an array", "tastore")
-            if isinstance(found, Manifest)
-            else ("records", "tastore.records")
-        )
-        raise InvalidArgumentError(f"Cannot resume {location}: it holds {kind}. Use {call}.create.")
-    old, new = found.to_row(), wanted.to_row()
-    differences = [
-        f"{name} was {old[name]!r}, not {new[name]!r}"
-        for name in _MATCHED_ON_RESUME
-        if old.get(name) != new.get(name)
-    ]
-    old_fields, new_fields = getattr(found, "fields", {}), getattr(wanted, "fields", {})
-    differences += [
-        f"field {name!r} was {old_fields.get(name, 'absent')}, not {new_fields.get(name, 'absent')}"
-        for name in old_fields | new_fields
-        if old_fields.get(name) != new_fields.get(name)
-    ]
-    for key, value in wanted.attrs.items():
-        if key not in found.created_attrs:
-            differences.append(f"attr {key!r} was not set, not {value!r:.200}")
-        elif found.created_attrs[key] != value:
-            differences.append(
-                f"attr {key!r} was {found.created_attrs[key]!r:.200}, not {value!r:.200}"
-            )
-    if differences:
-        raise InvalidArgumentError(
-            f"Cannot resume {location}: at its creation, {'; '.join(differences)}. Pass the same "
-            'options, or start over with if_exists="replace".'
-        )

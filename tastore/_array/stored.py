@@ -3,17 +3,16 @@
 import warnings
 from typing import Any
 
-from tastore._array import building, compaction, copying, opening
+from tastore._array import building, opening
+from tastore._array.copy_job import CopyJob
 from tastore._array.handle import Handle
-from tastore._array.records.columns import Columns
+from tastore._array.options import new_manifest
 from tastore._array.records.records import Records
 from tastore._array.tensor_array import TensorArray
 from tastore._folders.location import remote_folder
-from tastore._model.errors import InvalidArgumentError, storage_error
-from tastore._model.extras import progress_bar
+from tastore._model.errors import InvalidArgumentError
 from tastore._model.locations import PathLike, StorageOptions, is_url, local_location, location_of
 from tastore._publish.lifecycle import delete_array
-from tastore._publish.locking import run_without_writers
 from tastore._publish.ownership import delete_remote_array
 
 
@@ -44,7 +43,7 @@ def create(
         same options, and many processes may ask for that at once.
     """
     location = local_location(path)
-    manifest = opening.new_manifest(
+    manifest = new_manifest(
         location,
         dtype,
         size,
@@ -125,49 +124,13 @@ def copy(
     With `skip_damaged`, damaged elements are left unwritten, with a warning. That also rescues an
     array which no longer opens because its ``log`` or ``attrs.arrow`` is damaged or lost.
     """
-    replace, location = building.is_replacing(if_exists), location_of(path)
     given = source._handle if isinstance(source, TensorArray | Records) else source
     names = list(source.fields) if isinstance(source, Records) else None
-    losses: list[str] = []
-
-    def make_copy(in_place: bool = True) -> None:
-        original, lost = copying.open_source(given, skip_damaged, storage_options)
-        view = original.current()  # Once, since it may grow.
-        if opening.is_records(original):
-            columns = Columns(original, names)
-            sources = list(columns.fields.values())
-            manifest = copying.manifest_of_records(columns, location, create_options)
-        else:
-            sources = [original]
-            manifest = copying.manifest_of_array(original, view, location, create_options)
-        if in_place:
-            manifest = compaction.resumable_manifest(original, view, manifest, create_options)
-        with (
-            building.building(location, manifest, if_exists, storage_options, in_place) as target,
-            progress_bar(progress, "Copying", view.size) as advance,
-        ):
-            if in_place:
-                lost += compaction.keep_gradients(
-                    original, view, target, create_options, skip_damaged
-                )
-            skipped = copying.copy_elements(sources, target, view, skip_damaged, advance)
-        if skipped:
-            lost.append(
-                f"{len(skipped)} damaged elements of {original.where} were left unwritten in "
-                f"{location}; its missing() lists them."
-            )
-        losses.extend(lost)
-
-    origin = given.store.folder.location if isinstance(given, Handle) else location_of(given)
-    while replace and compaction.is_same_folder(origin, location):
-        try:
-            if run_without_writers(location, make_copy):
-                break
-        except OSError as error:
-            raise storage_error(error, location) from None
-    else:
-        make_copy(in_place=False)
-    if losses:
+    location = location_of(path)
+    job = CopyJob(
+        given, names, location, if_exists, skip_damaged, progress, storage_options, create_options
+    )
+    if losses := job.run():
         warnings.warn(" ".join(losses), RuntimeWarning, stacklevel=2)
     return either_kind(building.open_built(location, storage_options))
 

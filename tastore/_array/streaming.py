@@ -1,6 +1,7 @@
 """Going over many elements in bounded memory."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,6 +28,7 @@ from tastore._rules import take
 from tastore._rules.arguments import as_count
 
 T = TypeVar("T")
+Read = Callable[[Callable[[View], Any]], Any]  # `Store.read`, or what stands in for it.
 
 _ELEMENT_OVERHEAD = 512  # About what Python needs to hand an element out, however small it is.
 _DOWNLOAD_BYTES = 32 * 2**20  # Enough for many requests at once.
@@ -40,17 +42,19 @@ def read_stacked(view: View, handle: Handle, indices: Indices) -> Array:
     return indexing.select(view, handle, indices, streaming=True).stack()  # type: ignore[no-any-return]
 
 
-def bounded_blocks(handles: Sequence[Handle], indices: Indices) -> Iterator[Array]:
+def bounded_blocks(
+    handles: Sequence[Handle], indices: Indices, read: Read | None = None
+) -> Iterator[Array]:
     """Cut `indices` into blocks that take a few MiB in all these columns, or are one element."""
 
-    def measure(view: View, block: Array) -> Array:
+    def measure(block: Array, view: View) -> Array:
         columns = [view.of(handle.number) for handle in handles]
         sizes = [c.geometry.bytes_in_memory(c.entries(block, lenient=True)) for c in columns]
         return np.asarray(sum(sizes) + _ELEMENT_OVERHEAD * len(columns))
 
     limit = _DOWNLOAD_BYTES if is_url(handles[0].location) else BLOCK_BYTES
     for block in index_blocks(indices):
-        nbytes = handles[0].store.read(lambda view, block=block: measure(view, block))  # type: ignore[misc]
+        nbytes = (read or handles[0].store.read)(partial(measure, block))
         yield from (block[span] for span in spans(nbytes, limit))
 
 

@@ -19,6 +19,7 @@ from tastore._array import (
 )
 from tastore._array.attrs import Attrs
 from tastore._array.handle import Handle
+from tastore._array.options import new_manifest
 from tastore._array.text_items import collatable
 from tastore._engine.store import Store
 from tastore._model.dtypes import Array, DType, dtype_name, is_text
@@ -66,7 +67,7 @@ class TensorArray:
         name: str | None = None,
         directory: PathLike | None = None,
     ) -> None:
-        manifest = opening.new_manifest(
+        manifest = new_manifest(
             "a new temporary array",
             dtype,
             size,

@@ -1,0 +1,93 @@
+"""A copy of records holds one state of them, whatever is written while it runs."""
+
+import multiprocessing
+
+import numpy as np
+import pytest
+
+import tastore
+from tastore import records
+from tastore._array import copying
+
+FIELDS = {"name": str, "label": "int64"}
+FAR = 20_000  # In another shard than index 0, so a copy reads the two apart.
+
+
+@pytest.fixture
+def keyed(path):
+    ds = records.create(path, FIELDS, FAR + 1, key="name")
+    return ds.scatter([0, FAR], {"name": ["a", "b"], "label": [1, 2]})
+
+
+def swap_keys(ds):
+    names = ds[[FAR, 0]]["name"]
+    ds.scatter([0, FAR], {"name": names}, replace=True)
+
+
+def copy_with(monkeypatch, ds, *changes):
+    """Copy `ds`, making the next change after each block. Also return how many blocks it wrote."""
+    write_block, pending, blocks = copying._write_block, list(changes), []
+
+    def write_and_change(*arguments):
+        blocks.append(write_block(*arguments))
+        if pending:
+            pending.pop(0)()
+
+    monkeypatch.setattr(copying, "_write_block", write_and_change)
+    copy = tastore.copy(ds.path, ds.path.with_name("copy"), if_exists="replace")
+    monkeypatch.undo()
+    assert not pending
+    return copy, len(blocks)
+
+
+@pytest.mark.parametrize(("flushes", "names"), [(False, ["a", "b"]), (True, ["b", "a"])])
+def test_a_key_that_moves_during_a_copy_is_in_it_once(keyed, monkeypatch, flushes, names):
+    def move():
+        swap_keys(keyed)
+        if flushes:
+            keyed.flush()
+
+    copy, _ = copy_with(monkeypatch, keyed, move)
+    assert copy[[0, FAR]]["name"] == names
+
+
+def test_a_copy_of_a_ring_has_the_records_that_its_count_says(path, monkeypatch):
+    ring = records.create(path, {"step": "int64"}, capacity=FAR)
+    ring.extend({"step": np.arange(FAR)})
+    copy, _ = copy_with(monkeypatch, ring, lambda: ring.extend({"step": np.arange(FAR) + FAR}))
+    assert copy.appended == FAR
+    assert np.array_equal(copy["step"][:], np.arange(FAR))
+
+
+def test_appending_and_flushing_do_not_start_a_copy_again(keyed, monkeypatch):
+    def append():
+        keyed.by_key[str(len(keyed))] = {"label": 0}
+        keyed.flush()
+        keyed.by_key[str(len(keyed))] = {"label": 0}
+
+    _, quiet_blocks = copy_with(monkeypatch, keyed)
+    copy, blocks = copy_with(monkeypatch, keyed, append, append)
+    assert (blocks, len(copy), list(copy.by_key)) == (quiet_blocks, FAR + 1, ["a", "b"])
+
+
+def test_a_copy_finishes_beside_a_process_that_keeps_moving_keys_and_flushing(keyed, path):
+    fork = multiprocessing.get_context("fork")
+    started, stop = fork.Event(), fork.Event()
+
+    def keep_swapping():
+        while not stop.is_set():
+            swap_keys(keyed)
+            keyed.flush()
+            started.set()
+
+    writer = fork.Process(target=keep_swapping)
+    writer.start()
+    try:
+        assert started.wait(60)
+        for _ in range(5):
+            copy = tastore.copy(path, path.with_name("copy"), if_exists="replace")
+            assert sorted(copy.by_key) == ["a", "b"]
+    finally:
+        stop.set()
+        writer.join()
+    assert writer.exitcode == 0

@@ -31,17 +31,35 @@ _SCOPES = ("gradients", "Gradient")  # As TensorFlow for Python and for Scala na
 
 
 def read_grad(ta: TensorArray, index: Any, upstream: Any, source: str = "gradients") -> None:
-    """out = ta[index], so grad[index] gains upstream."""
+    """out = ta[index], so grad[index] gains upstream.
+
+    Raises
+    ------
+    InvalidArgumentError
+        If `index` is outside the array, or `upstream` does not have the element's shape.
+    """
     ta.grad(source).write(index, upstream)
 
 
 def write_grad(ta: TensorArray, index: Any, source: str = "gradients") -> Array:
-    """ta[index] = value, so the value's gradient is grad[index]: zeros if nothing read it."""
+    """ta[index] = value, so the value's gradient is grad[index]: zeros if nothing read it.
+
+    Raises
+    ------
+    InvalidArgumentError
+        If `index` is outside the array, or its element has no known shape.
+    """
     return ta.grad(source).read(index)
 
 
 def gather_grad(ta: TensorArray, indices: Any, upstream: Any, source: str = "gradients") -> None:
-    """out[k] = ta[indices[k]], so grad[i] gains upstream[k] for every k with indices[k] == i."""
+    """out[k] = ta[indices[k]], so grad[i] gains upstream[k] for every k with indices[k] == i.
+
+    Raises
+    ------
+    InvalidArgumentError
+        As `read_grad` does; also if `indices` and `upstream` differ in length.
+    """
     ta.grad(source).scatter(indices, upstream)
 
 
@@ -50,6 +68,11 @@ def scatter_grad(ta: TensorArray, indices: Any, source: str = "gradients") -> Ar
 
     It is a list if the elements' shapes differ, as the value then was. For no indices the
     result is empty, with 0 for whatever `element_shape` leaves unknown.
+
+    Raises
+    ------
+    InvalidArgumentError
+        As `write_grad` does.
     """
     gradient = ta.grad(source)
     chosen = as_indices(indices, ta._handle.where)
@@ -65,6 +88,11 @@ def concat_grad(ta: TensorArray, lengths: Any, upstream: Any, source: str = "gra
     """out joins ta[0], ta[1], ..., so grad[i] gains the next lengths[i] rows of upstream.
 
     `lengths` are those of the elements at the time of the concat. Later ones gain nothing.
+
+    Raises
+    ------
+    InvalidArgumentError
+        If `lengths` are not those of the elements, or do not add up to the rows of `upstream`.
     """
     gradient, where = ta.grad(source), ta._handle.where
     lengths = as_ints(lengths, "lengths", where)
@@ -79,7 +107,13 @@ def concat_grad(ta: TensorArray, lengths: Any, upstream: Any, source: str = "gra
 
 
 def split_grad(ta: TensorArray, source: str = "gradients") -> Array:
-    """ta[i] = piece i of value, so the value's gradient joins grad[i] over those pieces alone."""
+    """ta[i] = piece i of value, so the value's gradient joins grad[i] over those pieces alone.
+
+    Raises
+    ------
+    InvalidArgumentError
+        If the elements cannot be joined along their first axis.
+    """
     return ta.grad(source).concat()
 
 
@@ -88,6 +122,11 @@ def gradient_source(op_name: str) -> str:
 
     That is the name up to its last part that starts with ``gradients`` or ``Gradient``:
     ``"foo/gradients_1/x:0"`` gives ``"foo/gradients_1"``.
+
+    Raises
+    ------
+    InvalidArgumentError
+        If no part of the name starts so.
     """
     parts = as_text(op_name, "op_name").split("/")
     while parts and not parts[-1].startswith(_SCOPES):

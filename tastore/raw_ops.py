@@ -55,7 +55,13 @@ def TensorArrayV3(
     tensor_array_name: str = "",
     name: str | None = None,
 ) -> _Created:
-    """Make a temporary array."""
+    """Make a temporary array, and return its handle and flow.
+
+    Raises
+    ------
+    InvalidArgumentError
+        If an array cannot have that size, dtype or element shape.
+    """
     handle = TensorArray(
         dtype,
         as_size(size, "a new temporary array"),
@@ -71,6 +77,13 @@ def TensorArrayV3(
 def TensorArrayWriteV3(
     handle: TensorArray, index: Any, value: Any, flow_in: Any, name: str | None = None
 ) -> Any:
+    """Write one element, and return `flow_in`.
+
+    Raises
+    ------
+    InvalidArgumentError
+        As `TensorArray.write` does; also if `value` does not have the array's dtype.
+    """
     _array(handle).write(index, _uncast(handle, value))
     return flow_in
 
@@ -78,7 +91,14 @@ def TensorArrayWriteV3(
 def TensorArrayReadV3(
     handle: TensorArray, index: Any, flow_in: Any, dtype: Any, name: str | None = None
 ) -> Array:
-    return _typed(handle, dtype).read(index)
+    """Read one element.
+
+    Raises
+    ------
+    InvalidArgumentError
+        As `TensorArray.read` does; also if `dtype` is not the array's.
+    """
+    return _with_dtype(handle, dtype).read(index)
 
 
 def TensorArrayGatherV3(
@@ -89,8 +109,15 @@ def TensorArrayGatherV3(
     element_shape: Any = None,
     name: str | None = None,
 ) -> Array:
-    """For no indices, `element_shape` itself must be full."""
-    inner = _typed(handle, dtype)._handle
+    """Read those elements, stacked along a new first axis.
+
+    Raises
+    ------
+    InvalidArgumentError
+        As `TensorArray.gather` does; also if `dtype` is not the array's, or if there are no indices
+        and `element_shape` itself is not full.
+    """
+    inner = _with_dtype(handle, dtype)._handle
     chosen, wanted = as_indices(indices, inner.where), as_partial_shape(element_shape)
     return cast(Array, reading.gather(inner, chosen, wanted, raw=True))
 
@@ -98,6 +125,13 @@ def TensorArrayGatherV3(
 def TensorArrayScatterV3(
     handle: TensorArray, indices: Any, value: Any, flow_in: Any, name: str | None = None
 ) -> Any:
+    """Write ``value[k]`` at ``indices[k]``, and return `flow_in`.
+
+    Raises
+    ------
+    InvalidArgumentError
+        As `TensorArray.scatter` does; also if `value` does not have the array's dtype.
+    """
     _array(handle).scatter(indices, _uncast(handle, value))
     return flow_in
 
@@ -109,37 +143,78 @@ def TensorArrayConcatV3(
     element_shape_except0: Any = None,
     name: str | None = None,
 ) -> _Concatenated:
-    """For no elements, `element_shape_except0` itself must be full."""
+    """Read all elements, and return them joined along their first axis, with their lengths.
+
+    Raises
+    ------
+    InvalidArgumentError
+        As `TensorArray.concat` does; also if `dtype` is not the array's, or if there are no
+        elements and `element_shape_except0` itself is not full.
+    """
     tail = as_partial_shape(element_shape_except0, "element_shape_except0")
-    value, lengths = reading.concat(_typed(handle, dtype)._handle, tail, raw=True)
+    value, lengths = reading.concat(_with_dtype(handle, dtype)._handle, tail, raw=True)
     return _Concatenated(value, cast(Array, lengths))
 
 
 def TensorArraySplitV3(
     handle: TensorArray, value: Any, lengths: Any, flow_in: Any, name: str | None = None
 ) -> Any:
+    """Cut `value` into one piece per element, and return `flow_in`.
+
+    Raises
+    ------
+    InvalidArgumentError
+        As `TensorArray.split` does; also if `value` does not have the array's dtype.
+    """
     _array(handle).split(_uncast(handle, value), lengths)
     return flow_in
 
 
 def TensorArraySizeV3(handle: TensorArray, flow_in: Any, name: str | None = None) -> np.int32:
+    """Count the elements.
+
+    Raises
+    ------
+    InvalidArgumentError
+        If `handle` is no open array.
+    """
     return np.int32(_array(handle).size())
 
 
 def TensorArrayCloseV3(handle: TensorArray, name: str | None = None) -> None:
+    """Close the array. It may be repeated.
+
+    Raises
+    ------
+    InvalidArgumentError
+        If `handle` is no array.
+    """
     _array(handle).close()
 
 
 def TensorArrayGradV3(
     handle: TensorArray, flow_in: Any, source: str, name: str | None = None
 ) -> _Gradient:
+    """Return the handle and the flow of the gradient array for `source`.
+
+    Raises
+    ------
+    InvalidArgumentError
+        As `TensorArray.grad` does.
+    """
     return _Gradient(_array(handle).grad(source), FLOW)
 
 
 def TensorArrayGradWithShape(
     handle: TensorArray, flow_in: Any, shape_to_prepend: Any, source: str, name: str | None = None
 ) -> _Gradient:
-    """Like `TensorArrayGradV3`, with `shape_to_prepend` before every shape of a new gradient."""
+    """Like `TensorArrayGradV3`, with `shape_to_prepend` before every shape of a new gradient.
+
+    Raises
+    ------
+    InvalidArgumentError
+        As `TensorArray.grad` does; also if `shape_to_prepend` is no shape.
+    """
     dims = as_ints(shape_to_prepend, "shape_to_prepend", _array(handle)._handle.where)
     prefix = cast(Shape, as_partial_shape(dims, "shape_to_prepend"))
     return _Gradient(handle._grad(source, prefix), FLOW)
@@ -151,7 +226,7 @@ def _array(handle: Any) -> TensorArray:
     return handle
 
 
-def _typed(handle: TensorArray, dtype: Any) -> TensorArray:
+def _with_dtype(handle: TensorArray, dtype: Any) -> TensorArray:
     if as_dtype(dtype) != _array(handle).dtype:
         raise DTypeError(
             f"{handle._handle.where} has dtype {dtype_name(handle.dtype)}, but the op has dtype "
@@ -161,11 +236,12 @@ def _typed(handle: TensorArray, dtype: Any) -> TensorArray:
 
 
 def _uncast(handle: TensorArray, value: Any) -> Any:
+    """Return a value to write, having checked that it needs no cast."""
     try:
         array = to_numpy(value)
     except ValueError as error:
         raise DTypeError(f"The value for {handle._handle.where} is no tensor: {error}") from None
     if array.dtype == object and is_text(handle.dtype):
         return array
-    _typed(handle, array.dtype)
+    _with_dtype(handle, array.dtype)
     return value if is_text(handle.dtype) else array

@@ -1,1 +1,1 @@
-"""The public class, and the ops behind it: they apply the rules to a store."""
+"""The public classes, and the ops behind them, which apply TensorFlow's rules to a store."""

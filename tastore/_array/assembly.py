@@ -1,4 +1,4 @@
-"""The one way for exchange to make an array or records: from blocks, hidden until complete.
+"""How imports make an array or records: block by block, and hidden until it is complete.
 
 `options` are always those of the matching ``create``, without its ``if_exists``.
 """
@@ -82,7 +82,7 @@ class Appender:
 
 
 class _RecordsAppender(Appender):
-    """Its values are a mapping from each field's name to a block."""
+    """An `Appender` for records. Its `values` map each field's name to a block."""
 
     def __init__(self, draft: building.Draft) -> None:
         super().__init__(draft, may_grow=True)
@@ -125,7 +125,7 @@ def appending(
 
 
 class ShardWriter:
-    """What writes whole shards of a `SharedArray`, in any process. It pickles.
+    """A writer of whole shards of a `SharedArray`, which can be pickled and used in any process.
 
     It is a plain class, since Dask would look inside a tuple or a dataclass.
     """
@@ -133,12 +133,8 @@ class ShardWriter:
     def __init__(
         self, destination: Destination, where: str, manifest: Manifest, header: Header
     ) -> None:
-        self._destination, self._where, self._manifest, self._header = (
-            destination,
-            where,
-            manifest,
-            header,
-        )
+        self._destination, self._where = destination, where
+        self._manifest, self._header = manifest, header
         self.shard_length = Geometry(manifest, header.element_shape).per_shard
 
     def write(self, indices: range, values: Any) -> None:
@@ -197,7 +193,7 @@ def open_built(path: PathLike, storage_options: StorageOptions) -> TensorArray:
 
 
 def open_built_records(path: PathLike) -> Records:
-    """Like `open_built`."""
+    """Open records that have just been made, as `open_built` opens an array."""
     return Records._of(building.open_built(path))
 
 

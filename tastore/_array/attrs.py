@@ -1,4 +1,4 @@
-"""The user's metadata."""
+"""The user's metadata: checking that it is JSON, and the mapping that `attrs` gives."""
 
 import copy
 import json
@@ -40,7 +40,7 @@ def _plain(value: Any) -> Any:
 
 
 class Attrs(MutableMapping[str, Any]):
-    """The user's metadata, live. Assigning saves at once; a value that is read is a copy."""
+    """A live mapping of the user's metadata. Assigning saves at once; reading gives a copy."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle

@@ -1,6 +1,6 @@
-"""The one way past the public class, for exchange, the frameworks and the command line.
+"""What exports, the frameworks and the command line need beyond the public classes.
 
-It moves elements in blocks of bounded size, and leaves no mapped page resident.
+Values are read in blocks of bounded size, and no mapped page of them stays resident.
 """
 
 import functools
@@ -16,13 +16,13 @@ from tastore._array import indexing, opening, stored, streaming
 from tastore._array.handle import Handle
 from tastore._array.indexing import selects_many, split_key
 from tastore._array.records.records import Records
-from tastore._array.tensor_array import TensorArray
+from tastore._array.tensor_array import TensorArray, _reopen
 from tastore._engine.view import View
 from tastore._folders.folder import Folder
 from tastore._folders.objects.folder import RemoteFolder
 from tastore._kernel import DESCRIPTION as KERNEL_DESCRIPTION
 from tastore._model.dtypes import Array
-from tastore._model.entries import WRITTEN, ZERO
+from tastore._model.entries import WRITTEN, ZERO, has_value
 from tastore._model.indices import Block, Indices
 from tastore._platform.system import drop_pages
 from tastore._publish.lifecycle import is_array
@@ -113,7 +113,7 @@ def read_present(arrays: Collection[TensorArray], indices: Array) -> list[tuple[
     handles = [ta._handle for ta in arrays]
 
     def read(view: View, handle: Handle) -> tuple[Array, Block]:
-        present = _describe(view, indices, lenient=False).has_value
+        present = has_value(view.entries(indices))
         return present, indexing.many(view, handle, indices[present], streaming=True)
 
     return handles[0].read(lambda view: [read(view.of(one.number), one) for one in handles])
@@ -121,13 +121,13 @@ def read_present(arrays: Collection[TensorArray], indices: Array) -> list[tuple[
 
 def describe(ta: TensorArray, indices: Array, lenient: bool = False) -> Descriptions:
     """Read no values. If `lenient`, a damaged entry is the state DAMAGED and not an error."""
-    return ta._handle.read(lambda view: _describe(view, indices, lenient))
 
+    def read(view: View) -> Descriptions:
+        entries = view.entries(indices, lenient)
+        ranks, dims = view.geometry.ranks_and_dims(entries)
+        return Descriptions(entries["state"], ranks, dims, entries["nbytes"], entries["length"])
 
-def _describe(view: View, indices: Array, lenient: bool) -> Descriptions:
-    entries = view.entries(indices, lenient)
-    ranks, dims = view.geometry.ranks_and_dims(entries)
-    return Descriptions(entries["state"], ranks, dims, entries["nbytes"], entries["length"])
+    return ta._handle.read(read)
 
 
 def shard_length(ta: TensorArray) -> int:
@@ -189,8 +189,4 @@ def _folder(ta: Stored) -> Folder:
 def reopener(ta: TensorArray) -> Callable[[], TensorArray]:
     """Return a function that pickles, and opens this very array read-only."""
     handle = ta._handle
-    return functools.partial(_reopen, handle.location, handle.storage_options, handle.uuid)
-
-
-def _reopen(location: str, storage_options: Any, uuid: str) -> TensorArray:
-    return TensorArray._of(opening.open_stored(location, "r", storage_options, uuid))
+    return functools.partial(_reopen, handle.location, "r", handle.storage_options, handle.uuid)

@@ -1,4 +1,4 @@
-"""Copying a store onto itself: it must stay what it was, but for the room that it takes."""
+"""Copying a store onto itself to give back space. In all else it must stay what it was."""
 
 import dataclasses
 import os
@@ -19,11 +19,11 @@ from tastore._platform import system
 from tastore._publish.locking import GRADIENT_FOLDER
 
 # The options that leave every element's dtype and shape, and the size, as they are.
-_OUTWARD_OPTIONS = {"compression", "attrs", "tensor_array_name", "clear_after_read"}
+_HARMLESS_OPTIONS = {"compression", "attrs", "tensor_array_name", "clear_after_read"}
 
 
 def is_same_folder(first: str, second: str) -> bool:
-    """By identity, since a bind mount or a filesystem that ignores case gives it more names."""
+    """Compare by identity: a bind mount, or a filesystem that ignores case, gives more names."""
     are_folders = all(not is_url(one) and os.path.isdir(one) for one in (first, second))
     try:
         return are_folders and os.path.samefile(first, second)
@@ -37,13 +37,13 @@ def resumable_manifest(
     """Return `copy` as the call that made `source` would describe it, but for `options`."""
     original = source.store.manifest
     if isinstance(original, Manifest) and isinstance(copy, Manifest):
-        if set(options) <= _OUTWARD_OPTIONS:
-            kept = {name: getattr(copy, name) for name in (*_OUTWARD_OPTIONS, "uuid", "temporary")}
+        if set(options) <= _HARMLESS_OPTIONS:
+            kept = {name: getattr(copy, name) for name in (*_HARMLESS_OPTIONS, "uuid", "temporary")}
             copy = dataclasses.replace(original, **kept)
         elif view.header.sources:
             raise InvalidArgumentError(
                 f"Cannot copy {source.where} onto itself with "
-                f"{sorted(set(options) - _OUTWARD_OPTIONS)}: its gradients for "
+                f"{sorted(set(options) - _HARMLESS_OPTIONS)}: its gradients for "
                 f"{list(view.header.sources)} would no longer fit. Drop them with drop_grad, or "
                 "copy it to another path."
             )
@@ -55,7 +55,7 @@ def keep_gradients(
     source: Handle, view: View, target: Draft, options: dict[str, Any], skip_damaged: bool
 ) -> list[str]:
     """Give an empty `target` the header and the gradients of `source`. Say what had to be lost."""
-    if not isinstance(source.store.manifest, Manifest) or set(options) - _OUTWARD_OPTIONS:
+    if not isinstance(source.store.manifest, Manifest) or set(options) - _HARMLESS_OPTIONS:
         return []
     losses, kept = [], []
     for name in view.header.sources:

@@ -24,7 +24,7 @@ from tastore._model.entries import (
     set_shapes,
     shapes_of,
 )
-from tastore._model.errors import ArrayNotFoundError, InvalidArgumentError, damage
+from tastore._model.errors import ArrayNotFoundError, CorruptionError, InvalidArgumentError, damage
 from tastore._model.indices import Block, index_blocks
 from tastore._model.limits import MAX_RANK
 from tastore._model.shapes import Shape, as_partial_shape, is_full
@@ -71,6 +71,21 @@ def open_listed(handle: Handle, source: str) -> Handle | None:
     return None
 
 
+def check_gradients(handle: Handle, progress: bool) -> None:
+    """Raise CorruptionError if any gradient array has a damaged element."""
+    # Through a handle of its own, which makes no gradient and flushes none.
+    reader = Handle(handle.store, False, None, handle.storage_options)
+    for source in handle.current().header.sources:
+        with suppress(ArrayNotFoundError):  # Dropped meanwhile.
+            gradient = open_listed(reader, source)
+            if gradient and (indices := inspection.damaged_elements([gradient], progress)):
+                raise CorruptionError(
+                    f"The gradient for source {source!r}, at {gradient.location}, has "
+                    f"{len(indices)} damaged elements, from index {indices[0]}. "
+                    "drop_grad removes it."
+                )
+
+
 def take_gradient(handle: Handle, source: str) -> tuple[Array, Block]:
     """Return the elements that have a gradient with their sums, and set them back to zero."""
     _ = handle.writable_store
@@ -100,6 +115,7 @@ def take_gradient(handle: Handle, source: str) -> tuple[Array, Block]:
 
 
 def drop_gradient(handle: Handle, source: str) -> None:
+    """Take a gradient off its array's list, and then remove its files."""
     store = handle.writable_store
 
     def unlist(view: View) -> None:
@@ -139,6 +155,7 @@ def _open(handle: Handle, source: str) -> Handle:
 
 
 def folder_name(handle: Handle, source: str) -> str:
+    """Return a gradient's folder, relative to its array's. A hash lets any text be a source."""
     digest = hashlib.sha256(source.encode()).hexdigest()[:32]
     # A temporary gradient lies beside its array, because it may outlive that.
     return f"../grad-{digest}" if handle.manifest.temporary else f"{GRADIENT_FOLDER}/{digest}"
@@ -157,6 +174,7 @@ def _no_such_source(handle: Handle, source: str) -> InvalidArgumentError:
 
 
 def _create(view: View, handle: Handle, source: str, prefix: Shape) -> None:
+    """Make a gradient that is zero wherever its array has an element, and add it to the list."""
     header, forward = view.header, handle.manifest
     if source in header.sources:
         return

@@ -1,4 +1,4 @@
-"""``ta[...]`` and its like. They change nothing, and never make up zeros."""
+"""``ta[...]`` and the reads like it. They change nothing, and refuse an unwritten element."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -60,7 +60,7 @@ def selects_many(key: Any) -> bool:
 
 
 def as_key(where: str, key: Any) -> Key:
-    """Understand what selects several elements, before any state of the array is looked at."""
+    """Check and convert a key that selects several elements. It does not need the array's size."""
     if isinstance(key, slice):
         bounds = (key.start, key.stop, key.step)
         start, stop, step = (b if b is None else as_int(b, "A bound", where) for b in bounds)
@@ -133,6 +133,7 @@ def as_fill(handle: Handle, fill: Any) -> Array:
 
 
 def select(view: View, handle: Handle, indices: Indices, streaming: bool = False) -> Selection:
+    """Return those elements for reading, refusing any that has no value."""
     shape = handle.element_shape(view.header)
     return Selection(view, handle.where, indices, shape, looking=True, streaming=streaming)
 
@@ -155,11 +156,12 @@ def flattened(handles: Sequence[Handle], key: Any) -> tuple[Any, tuple[int, ...]
     shape = () if isinstance(key, slice | range) else apparent_shape(key)
     if len(shape) < 2 or np.prod(shape, dtype=float) > MAX_SIZE or _is_mask(key):
         return key, ()
-    for handle in [handle for handle in handles if handle.manifest.layout == "ragged"][:1]:
-        raise ShapeError(
-            f"indices must be a vector for {handle.where}, got shape {shape}: only the stacked "
-            "layout takes more axes. Flatten them, or use padded."
-        )
+    for handle in handles:
+        if handle.manifest.layout == "ragged":
+            raise ShapeError(
+                f"indices must be a vector for {handle.where}, got shape {shape}: only the stacked "
+                "layout takes more axes. Flatten them, or use padded."
+            )
     ids = to_numpy(key)
     return (key, ()) if ids.dtype == bool else (ids.reshape(-1), ids.shape)
 
@@ -193,6 +195,7 @@ def _parts_of(handle: Handle, block: Block, key: list[Any], is_listed: bool) -> 
 
 
 def _part_of(handle: Handle, element: Array, key: Sequence[Any]) -> Array:
+    """Return ``element[key]``. NumPy's complaint about a key becomes an OutOfRangeError."""
     try:
         # A copy, so that a small part does not keep the whole element alive.
         return np.array(element[tuple(key)], element.dtype)

@@ -1,8 +1,9 @@
-"""What the index says about the elements, and whether it is true."""
+"""The ops that ask about elements without returning values: states, sizes, damage, waiting."""
 
 import numbers
 import time
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -79,8 +80,9 @@ def damaged_elements(handles: list[Handle], progress: bool) -> list[int]:
     with progress_bar(progress, "Verifying", size * len(handles)) as advance:
         for handle in handles:
             done, per_shard = 0, handle.current().geometry.per_shard
-            for shard in handle.read(lambda v: v.shards()):  # Each apart: a flush overtakes little.
-                damaged.update(handle.read(lambda v, s=shard: v.damaged(v.shard_entries(s, True))))  # type: ignore[misc]
+            # One read for each shard, so that a flush makes little of the work start again.
+            for shard in handle.read(lambda view: view.shards()):
+                damaged.update(handle.read(partial(_damaged_in_shard, shard)))
                 advance((reached := min(size, (shard + 1) * per_shard)) - done)
                 done = reached
             advance(size - done)
@@ -89,8 +91,12 @@ def damaged_elements(handles: list[Handle], progress: bool) -> list[int]:
     return sorted(damaged)
 
 
+def _damaged_in_shard(shard: int, view: View) -> list[int]:
+    return view.damaged(view.shard_entries(shard, lenient=True))
+
+
 def wait(handle: Handle, index: int, timeout: float | None, limit: int | None = None) -> None:
-    """With a `limit`, the store never has an element from that index on."""
+    """Poll until the element has been written. `limit` is the size that a ring never passes."""
 
     def is_written(view: View) -> bool:
         may_grow = handle.manifest.dynamic_size and handle.version is None

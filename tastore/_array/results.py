@@ -1,4 +1,4 @@
-"""The memory that results are read into."""
+"""Allocating the result of a read, and refusing one that would not fit in memory."""
 
 import math
 from typing import Any

@@ -22,18 +22,20 @@ from tastore._model.shapes import Shape
 from tastore._rules import take
 from tastore._rules.arguments import as_count
 
-_ROW_OVERHEAD = 48  # A row's element, its offset and its turn, and as much to work them out.
-_LEAST_LOOKED_UP = 256
+_ROW_OVERHEAD = 48  # Bytes for a row's element, offset and place in the order, twice over.
+_LEAST_LOOKED_UP = 256  # Elements whose entries are looked up at a time.
 
 
 class RowBatch(NamedTuple):
+    """Some rows of each column, with the element that each came from and its offset in that."""
+
     elements: Array
     offsets: Array
     columns: list[Array]
 
 
 class _Buffer:
-    """Aligned rows of several columns, with the element and the offset that each came from."""
+    """The rows that have been read and not yet handed out, aligned across several columns."""
 
     def __init__(self, handles: Sequence[Handle], buffer_bytes: int) -> None:
         self._handles, self._buffer_bytes = handles, buffer_bytes
@@ -47,9 +49,7 @@ class _Buffer:
         `remaining` elements are still to come, these among them.
         """
         columns = [view.of(handle.number) for handle in self._handles]
-        entries = [
-            self._entries(*pair, indices) for pair in zip(columns, self._handles, strict=True)
-        ]
+        entries = [self._entries(at, column, indices) for at, column in enumerate(columns)]
         lengths = self._common_lengths(columns, entries, indices)
         ends = self.count + lengths.cumsum()
         row_bytes, text = _ROW_OVERHEAD, np.zeros(len(indices), np.int64)
@@ -81,15 +81,16 @@ class _Buffer:
         return RowBatch(elements, offsets, columns)
 
     def keep(self, positions: Array) -> None:
+        """Drop all rows but those at `positions`."""
         for array in self._arrays:
             array[: len(positions)] = array.take(positions, axis=0)
             if array.dtype.hasobject:
                 array[len(positions) : self.count] = zero_of(array.dtype)
         self.count, self._text_bytes = len(positions), 0
 
-    def _entries(self, view: View, handle: Handle, indices: Array) -> Entries:
+    def _entries(self, position: int, view: View, indices: Array) -> Entries:
+        handle = self._handles[position]
         (entries,) = indexing.select(view, handle, indices).blocks()
-        position = list(self._handles).index(handle)
         if len(self._shapes) == position:
             shape = view.geometry.shapes(entries[:1])[0]
             take.check_has_rows(handle.where, int(indices[0]), shape)
@@ -170,8 +171,8 @@ def _stream(
             is_last = done == len(order)
             if taken == len(block) and not is_last:
                 continue
-            turns = np.arange(buffer.count) if rng is None else rng.permutation(buffer.count)
-            count = len(turns) if is_last and not drop_last else len(turns) - len(turns) % step
+            drawn = np.arange(buffer.count) if rng is None else rng.permutation(buffer.count)
+            count = len(drawn) if is_last and not drop_last else len(drawn) - len(drawn) % step
             for start in range(0, count, step):
-                yield buffer.batch(turns[start : start + step])
-            buffer.keep(turns[count:])
+                yield buffer.batch(drawn[start : start + step])
+            buffer.keep(drawn[count:])

@@ -15,7 +15,7 @@ from tastore._rules import take
 
 
 class _RowStarts:
-    """The running total of the elements' lengths, as of one view."""
+    """A table of the row at which each element starts, as of one view."""
 
     def __init__(self) -> None:
         self.view: View | None = None
@@ -24,6 +24,7 @@ class _RowStarts:
         self.starts = np.zeros(1, np.int64)  # With room to grow.
 
     def move_to(self, view: View, where: str, count: int) -> None:
+        """Make the table that of the first `count` elements of `view`, reading only changes."""
         if self.view is not None and self.view.point is view.point and self.count == count:
             return
         changes = self.view and view.changes_since(self.view)

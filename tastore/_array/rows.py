@@ -21,7 +21,10 @@ from tastore._rules import take
 
 
 class CheckedElements:
-    """The elements that a handle has read whole. Past a fixed number, it forgets some."""
+    """A record of the elements that a handle has read whole, and so has checked.
+
+    It has a fixed number of slots, so it forgets some. A replaced element counts as unchecked.
+    """
 
     _SLOTS = 2**20
 

@@ -1,4 +1,4 @@
-"""Some elements of one commit: checked, measured, and then read into a result."""
+"""Reading some elements of one commit into one result."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -21,11 +21,12 @@ _ALL_WRITTEN = 1 << WRITTEN
 
 
 class Selection:
-    """Some elements of a view, in a given order.
+    """Some elements of a view, in a given order, with the ways to read them into a result.
 
     The entries of very many are looked up in blocks, again for each pass, so that memory does not
-    grow with their number. If `looking`, unwritten elements are refused; otherwise they are zeros
-    of `element_shape`. If `streaming`, no mapped page stays resident.
+    grow with their number. `looking` means reading as ``ta[...]`` does, which refuses an unwritten
+    element; TensorFlow's ops give zeros of `element_shape` for one. If `streaming`, no mapped page
+    stays resident.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Selection:
             take.check_range(where, indices, view.size)
 
     def blocks(self) -> Iterable[Entries]:
+        """Return the elements' entries, block by block, having checked their states."""
         if self._kept is None and len(self.indices) <= _KEPT_ENTRIES:
             self._kept = list(self._look_up())
         return self._look_up() if self._kept is None else self._kept
@@ -96,6 +98,7 @@ class Selection:
         return result, lengths
 
     def empty(self, tail: PartialShape, out: Any = None) -> Any:
+        """Return the result for no elements, whose shape after the first axis is `tail`."""
         return self._result(take.empty_result_shape(self._where, tail), out)
 
     def lengths(self) -> Array:

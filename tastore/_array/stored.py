@@ -1,4 +1,4 @@
-"""The public functions for arrays that are kept."""
+"""The public functions that create, open, copy and delete stored arrays."""
 
 import warnings
 from typing import Any
@@ -41,6 +41,13 @@ def create(
     if_exists : "raise", "replace" or "open"
         "replace" only ever replaces a tastore array. "open" resumes one that was created with the
         same options, and many processes may ask for that at once.
+
+    Raises
+    ------
+    InvalidArgumentError
+        For an option that is not valid or differs from those being resumed, or for a URL.
+    FileExistsError
+        If `path` is taken: by an array while `if_exists` is "raise", or by anything else.
     """
     location = local_location(path)
     manifest = new_manifest(
@@ -72,9 +79,12 @@ def open(
     Raises
     ------
     FileNotFoundError
-        If nothing of tastore's is there.
+        If no array is there, or a link has no such version.
     InvalidArgumentError
-        If records are there.
+        If records are there; for "r+" on a URL, a link or a field of records; or for a `version` of
+        anything but a link.
+    CorruptionError
+        If the array's log or its ``attrs.arrow`` is damaged.
     """
     handle = opening.open_stored(path, mode, storage_options, version=version)
     if opening.is_records(handle):
@@ -92,8 +102,13 @@ def either_kind(handle: Handle) -> TensorArray | Records:
 def delete(path: PathLike, *, storage_options: StorageOptions = None) -> None:
     """Remove records, or an array with its gradients. Its open handles raise from then on.
 
-    Other files and arrays in its folder stay, and then so does the folder. Anything that is not a
-    tastore array is refused.
+    Other files and arrays in its folder stay, and then so does the folder. Of a link, the parts
+    stay.
+
+    Raises
+    ------
+    FileNotFoundError
+        If nothing of tastore's is there. Whatever else is there is left alone.
     """
     if is_url(path):
         delete_remote_array(remote_folder(path, storage_options))
@@ -113,9 +128,13 @@ def copy(
 ) -> Any:
     """Stream an array, or records, into a new one, and return that. It appears only when whole.
 
-    The copy is like the source, but for `create_options`. Elements keep their states and nothing
-    is cleared; gradient arrays are not copied. Either side may be a URL. The result is open for
+    The copy is like the source, but for `create_options`. Elements keep their states and nothing is
+    cleared; gradient arrays are not copied. Either side may be a URL. The result is open for
     writing, unless it is at a URL.
+
+    An array is read block by block, so the copy may have what others write meanwhile. Records are
+    copied as of one commit. If others change them and flush meanwhile, the copy starts again, and
+    the third time it makes them wait.
 
     A local array that is copied onto itself is compacted. It keeps its gradients, and the call that
     made it still resumes it. Writers wait meanwhile; then all earlier handles raise
@@ -123,6 +142,17 @@ def copy(
 
     With `skip_damaged`, damaged elements are left unwritten, with a warning. That also rescues an
     array which no longer opens because its ``log`` or ``attrs.arrow`` is damaged or lost.
+
+    Raises
+    ------
+    FileNotFoundError
+        If `source` is not there.
+    FileExistsError
+        If `path` is taken: by an array while `if_exists` is "raise", or by anything else.
+    InvalidArgumentError
+        For an unknown option, or one that some element does not fit.
+    CorruptionError
+        If the source is damaged, and `skip_damaged` is off or can rescue nothing.
     """
     given = source._handle if isinstance(source, TensorArray | Records) else source
     names = list(source.fields) if isinstance(source, Records) else None
@@ -149,6 +179,15 @@ def from_dask(
     Each item along the first axis, or of the bag, is an element. Tasks write whole shards to a
     URL, or to a folder that all workers share, and the array appears once they have all finished.
     A bag is computed twice, first for its lengths, unless it has been persisted.
+
+    Raises
+    ------
+    InvalidArgumentError
+        If `array` is no Dask array or bag, has no known shape, or does not fit the options.
+    FileExistsError
+        If `path` is taken: by an array while `if_exists` is "raise", or by anything else.
+    ImportError
+        If Dask is not installed.
     """
     from tastore._exchange.dask.writing import write_collection
 

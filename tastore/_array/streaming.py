@@ -1,4 +1,4 @@
-"""Going over many elements in bounded memory."""
+"""Going over many elements in bounded memory: iteration and batches."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -39,7 +39,8 @@ def read_block(handle: Handle, indices: Indices) -> Block:
 
 
 def read_stacked(view: View, handle: Handle, indices: Indices) -> Array:
-    return indexing.select(view, handle, indices, streaming=True).stack()  # type: ignore[no-any-return]
+    stacked: Array = indexing.select(view, handle, indices, streaming=True).stack()
+    return stacked
 
 
 def bounded_blocks(
@@ -91,6 +92,7 @@ def random_generator(seed: Any) -> np.random.Generator:
 
 
 def reading_order(handle: Handle, indices: Any, rng: np.random.Generator | None) -> Indices:
+    """Return the checked `indices`, or all, shuffled if there is an `rng`."""
     size, where = handle.current().size, handle.where
     key = range(size) if indices is None else indexing.as_key(where, indices)
     order = indexing.resolve(where, key, size)
@@ -147,14 +149,14 @@ def _grouped_by_shape(
     """Return `order` with elements of one shape together, and each batch's bounds in that."""
     numbers: dict[bytes, int] = {}
 
-    def number_shapes(view: View, block: Array) -> Array:
+    def number_shapes(block: Array, view: View) -> Array:
         (entries,) = indexing.select(view, handle, block).blocks()
         shapes = np.column_stack(view.geometry.ranks_and_dims(entries))
         distinct, owners = np.unique(shapes.view(f"V{shapes[0].nbytes}"), return_inverse=True)
         known = [numbers.setdefault(shape, len(numbers)) for shape in distinct.tolist()]
         return np.array(known, np.int32)[owners.reshape(-1)]
 
-    blocks = [handle.read(lambda v, b=block: number_shapes(v, b)) for block in index_blocks(order)]  # type: ignore[misc]
+    blocks = [handle.read(partial(number_shapes, block)) for block in index_blocks(order)]
     kinds = np.concatenate([np.empty(0, np.int32), *blocks])
     positions, sizes = kinds.argsort(kind="stable"), np.bincount(kinds)
     ends = sizes.cumsum()
@@ -162,5 +164,5 @@ def _grouped_by_shape(
     firsts = np.flatnonzero(rank_in_kind % step == 0)
     stops = np.minimum(firsts + min(step, len(order)), ends[kinds[positions[firsts]]])
     bounds = np.column_stack((firsts, stops))[(stops - firsts == step) | (not drop_last)]
-    turns = positions[bounds[:, 0]].argsort() if rng is None else rng.permutation(len(bounds))
-    return order[positions], bounds[turns]
+    batch_order = positions[bounds[:, 0]].argsort() if rng is None else rng.permutation(len(bounds))
+    return order[positions], bounds[batch_order]

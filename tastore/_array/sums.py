@@ -1,4 +1,4 @@
-"""In a gradient array, writes add up."""
+"""Adding written values to those that a gradient array holds already."""
 
 import numpy as np
 
@@ -23,6 +23,7 @@ def check_block(view: View, handle: Handle, entries: Entries, values: Values, fi
 
 
 def added_to_one(view: View, handle: Handle, index: int, value: Array) -> Array:
+    """Return what one element holds once `value` has been added to it."""
     indices = np.array([index])
     check_block(view, handle, view.entries(indices), Listed([value]), 0)
     return added_to_held(view, indices, [value])[0]
@@ -75,7 +76,7 @@ def repeats_summed(handle: Handle, indices: Array, values: Values) -> tuple[Arra
 
 
 def _sum_dtype(dtype: DType) -> DType:
-    """Narrow floats are rounded once, or many small terms would vanish."""
+    """Return the dtype to add in: float32 for narrow floats, or small terms would vanish."""
     return np.dtype(np.float32) if is_small_float(dtype) or dtype == np.float16 else dtype
 
 

@@ -24,8 +24,6 @@ from tastore._array.text_items import collatable
 from tastore._engine.store import Store
 from tastore._model.dtypes import Array, DType, dtype_name, is_text
 from tastore._model.errors import (
-    ArrayNotFoundError,
-    CorruptionError,
     DTypeError,
     InvalidArgumentError,
     TensorArrayError,
@@ -45,12 +43,24 @@ FLOW = np.float32(0)
 class TensorArray:
     """An array of tensors on disk, with the ops of TensorFlow's ``tf.TensorArray``.
 
-    The constructor has TensorFlow's signature and defaults, so a read clears, and makes a
-    temporary array: its files, under `directory`, go at `close`, at garbage collection or at exit.
+    The constructor has TensorFlow's signature and defaults, so a read clears, and makes a temporary
+    array: its files, under `directory`, go at `close`, at garbage collection or at exit.
     `tastore.create` and `tastore.open` give stored arrays.
 
-    Every op is all or nothing, and other processes see it when it returns. A refused op raises
-    `InvalidArgumentError` and changes nothing; damaged files raise `CorruptionError`.
+    Every op is all or nothing, and other processes see it when it returns. Any method may raise the
+    errors below; its own docstring names the others.
+
+    Raises
+    ------
+    InvalidArgumentError
+        If an argument has the wrong type or is past a limit, if the handle is closed, or if it is
+        read-only and the method would change the array.
+    CorruptionError
+        If a file that is needed is damaged or lost.
+    FileNotFoundError
+        If the array has been deleted, moved or replaced since it was opened.
+    OSError
+        If the disk or the object store fails.
     """
 
     def __init__(
@@ -90,6 +100,7 @@ class TensorArray:
 
     @property
     def dtype(self) -> DType:
+        """The NumPy dtype of every element."""
         return self._handle.manifest.dtype
 
     @property
@@ -104,14 +115,17 @@ class TensorArray:
 
     @property
     def clear_after_read(self) -> bool:
+        """Whether `read`, `gather`, `stack` and `concat` clear what they read."""
         return self._handle.manifest.clear_after_read
 
     @property
     def identical_element_shapes(self) -> bool:
+        """Whether the first write fixes the shape of all elements."""
         return self._handle.manifest.identical_element_shapes
 
     @property
     def tensor_array_name(self) -> str:
+        """The name that the array was created with."""
         return self._handle.manifest.tensor_array_name
 
     @property
@@ -141,7 +155,7 @@ class TensorArray:
 
     @property
     def layout(self) -> str:
-        """``"stacked"`` or ``"ragged"``."""
+        """``"stacked"`` if all elements must have one shape, and otherwise ``"ragged"``."""
         return self._handle.manifest.layout
 
     @property
@@ -204,7 +218,13 @@ class TensorArray:
         return self
 
     def unstack(self, value: Any, name: str | None = None, *, progress: bool = False) -> Self:
-        """`scatter` at 0, 1, 2... An ``np.memmap`` or a Zarr array is read block by block."""
+        """Write ``value[k]`` at index k. An ``np.memmap`` or a Zarr array is read block by block.
+
+        Raises
+        ------
+        AlreadyWrittenError, OutOfRangeError, InvalidArgumentError
+            As `write` does; also if `value` is a scalar.
+        """
         handle, store = self._handle, self._handle.writable_store
         values = writing.values_for(handle, value)
         store.change(writing.put_many, handle, range(len(values)), values, progress)
@@ -213,11 +233,19 @@ class TensorArray:
     def split(
         self, value: Any, lengths: Any, name: str | None = None, *, progress: bool = False
     ) -> Self:
-        """Cut `value` along axis 0 into one piece per element; it streams like `unstack`."""
+        """Cut `value` along axis 0 into one piece per element. It streams like `unstack`.
+
+        Raises
+        ------
+        AlreadyWrittenError, OutOfRangeError, InvalidArgumentError
+            As `write` does; also if `lengths` do not add up to the rows of `value`, or are fewer
+            than the elements, or more while the array cannot grow.
+        """
         writing.split(self._handle, value, lengths, progress)
         return self
 
     def identity(self) -> Self:
+        """Return the array itself."""
         return self
 
     def read(self, index: Any, name: str | None = None) -> Array:
@@ -270,11 +298,24 @@ class TensorArray:
         return cast(Array, reading.gather(handle, chosen, wanted, out, progress))
 
     def stack(self, name: str | None = None, *, out: Any = None, progress: bool = False) -> Array:
-        """`gather` all elements."""
+        """Read all elements, stacked along a new first axis. `out` is as for `gather`.
+
+        Raises
+        ------
+        ClearedError, UnwrittenError, InvalidArgumentError
+            As `gather` does; also if there are no elements and `element_shape` is not full.
+        """
         return cast(Array, reading.gather(self._handle, None, None, out, progress))
 
     def concat(self, name: str | None = None, *, out: Any = None, progress: bool = False) -> Array:
-        """Read all elements, joined along their first axis. `out` is as for `gather`."""
+        """Read all elements, joined along their first axis. `out` is as for `gather`.
+
+        Raises
+        ------
+        ClearedError, UnwrittenError, InvalidArgumentError
+            As `stack` does, but the elements may differ in their first dimension, and must not be
+            scalars.
+        """
         return cast(Array, reading.concat(self._handle, None, out, progress)[0])
 
     def size(self, name: str | None = None) -> int:
@@ -285,51 +326,110 @@ class TensorArray:
         """Return the gradient array for `source`, making it on first use. Its writes add up.
 
         It has this array's size and shapes as they are then, and this array stops growing.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If this is a gradient array itself, or the handle is read-only and the gradient does not
+            exist yet.
         """
         return self._grad(source, ())
 
     def close(self, name: str | None = None) -> None:
         """Flush a stored array, or remove a temporary one. It may be repeated.
 
-        The handle is closed even if the flush fails; what it committed stays.
+        Raises
+        ------
+        OSError
+            If the flush fails. The handle is closed all the same, and what it committed stays.
         """
         self._handle.close()
 
     # Beyond TensorFlow
 
     def append(self, value: Any) -> int:
-        """Write a new last element and return its index. Many processes may append at once."""
+        """Write a new last element and return its index. Many processes may append at once.
+
+        Raises
+        ------
+        OutOfRangeError
+            If the array cannot grow.
+        InvalidArgumentError
+            If the value does not fit, as for `write`.
+        """
         index = self._handle.write_quickly(None, value, False)
         return writing.write(self._handle, None, value, False) if index is None else index
 
     def extend(self, values: Any, *, progress: bool = False, lengths: Any = None) -> range:
-        """`scatter` at the end, in one op. Return the elements' consecutive indices."""
+        """Append many values in one op, and return their indices, which are consecutive.
+
+        `values` and `lengths` are as for `scatter`.
+
+        Raises
+        ------
+        OutOfRangeError, InvalidArgumentError
+            As `append` does; also for `lengths` that do not fit, or on the stacked layout.
+        """
         return cast(range, self._put_many(None, values, lengths, progress))
 
     def replace(self, index: Any, value: Any) -> Self:
-        """Write an element whatever its state. Readers see the old value or the new one."""
+        """Write an element whatever its state. Readers see the old value or the new one.
+
+        Raises
+        ------
+        OutOfRangeError
+            If the array does not reach `index`, and cannot grow.
+        InvalidArgumentError
+            If the value does not fit, as for `write`.
+        """
         handle = self._handle
         if index is None or handle.write_quickly(index, value, True) is None:
             writing.write(handle, as_int(index, "index", handle.where), value, True)
         return self
 
     def clear(self, indices: Any) -> Self:
-        """Free those elements. Unwritten ones stay unwritten; space comes back at a flush."""
+        """Free those elements. Unwritten ones stay unwritten; space comes back at a flush.
+
+        Raises
+        ------
+        OutOfRangeError
+            If an index is outside the array.
+        """
         handle = self._handle
         chosen = as_one_or_more(indices, handle.where)
         handle.writable_store.change_to_free(writing.clear, handle.where, chosen)
         return self
 
     def wait(self, index: Any, timeout: float | None = None) -> None:
-        """Block until the element has been written, or raise TimeoutError after `timeout` s."""
+        """Block until the element has been written, even if it has been cleared since.
+
+        Raises
+        ------
+        TimeoutError
+            If that has not happened after `timeout` seconds.
+        OutOfRangeError
+            If the array can never reach `index`.
+        """
         inspection.wait(self._handle, as_int(index, "index", self._handle.where), timeout)
 
     def sync(self) -> None:
-        """Make all that was written survive power loss. It is far quicker than `flush`."""
+        """Make all that was written survive power loss. It is far quicker than `flush`.
+
+        Raises
+        ------
+        OSError
+            If the disk fails or is full. What was committed stays.
+        """
         self._handle.save(Store.sync)
 
     def flush(self) -> None:
-        """Make all that was written survive power loss, and show it to stock Zarr readers."""
+        """Make all that was written survive power loss, and show it to stock Zarr readers.
+
+        Raises
+        ------
+        OSError
+            If the disk fails or is full. What was committed stays.
+        """
         self._handle.flush()
 
     def verify(self, *, progress: bool = False) -> list[int]:
@@ -343,20 +443,8 @@ class TensorArray:
         """
         handle = self._handle
         damaged = inspection.damaged_elements([handle], progress)
-        for source in [] if damaged or handle.manifest.temporary else self.grad_sources():
-            # Through a handle of its own, which makes no gradient and flushes none.
-            reader = Handle(handle.store, False, None, handle.storage_options)
-            try:
-                gradient = gradient_arrays.open_listed(reader, source)
-                indices = inspection.damaged_elements([gradient], progress) if gradient else []
-            except ArrayNotFoundError:
-                continue  # Dropped meanwhile.
-            if gradient and indices:
-                raise CorruptionError(
-                    f"The gradient for source {source!r}, at {gradient.location}, has "
-                    f"{len(indices)} damaged elements, from index {indices[0]}. "
-                    "drop_grad removes it."
-                )
+        if not damaged and not handle.manifest.temporary:
+            gradient_arrays.check_gradients(handle, progress)
         return damaged
 
     def grad_sources(self) -> list[str]:
@@ -376,15 +464,33 @@ class TensorArray:
         return gradient_arrays.take_gradient(self._handle, as_text(source, "source"))
 
     def drop_grad(self, source: str) -> None:
-        """Remove one gradient array. Dropping the last gives back `dynamic_size`."""
+        """Remove one gradient array. Dropping the last gives back `dynamic_size`.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If there is no gradient for `source`.
+        """
         gradient_arrays.drop_gradient(self._handle, as_text(source, "source"))
 
-    # Looking: these change nothing, and raise on an unwritten or cleared element
+    # Indexing and its like change nothing, and never give zeros for an unwritten element
 
     def __len__(self) -> int:
         return self._handle.store.current().size
 
     def __getitem__(self, key: Any) -> Any:
+        """Return an element or a part of one; for a slice, indices or a mask, several.
+
+        Several elements come stacked or, on the ragged layout, as a list. Negative indices count
+        from the end.
+
+        Raises
+        ------
+        OutOfRangeError, ClearedError, UnwrittenError
+            If an index is outside the array, or its element has no value.
+        InvalidArgumentError
+            If the result does not fit in memory.
+        """
         value = self._handle.read_quickly(key)
         return indexing.get_item(self._handle, key) if value is None else value
 
@@ -395,17 +501,39 @@ class TensorArray:
         )
 
     def __getitems__(self, indices: Any) -> list[Any]:
-        """A batched fetch, for PyTorch's DataLoader. Scalar text comes as a str or as bytes."""
+        """Return a list of elements, for PyTorch's DataLoader. Scalar text is a str or bytes.
+
+        Raises
+        ------
+        OutOfRangeError, ClearedError, UnwrittenError
+            If an index is outside the array, or its element has no value.
+        """
         elements = elements_of(self[list(indices)])
         return list(map(collatable, elements)) if is_text(self.dtype) else elements
 
     def __iter__(self) -> Iterator[Array]:
+        """Yield the elements that there are at the start, reading a few MiB at a time.
+
+        Raises
+        ------
+        ClearedError, UnwrittenError
+            At the first element that has no value.
+        """
+
         def read_many(indices: Array) -> list[Array]:
             return streaming.separate(streaming.read_block(self._handle, indices))
 
         return streaming.iterate([self._handle], read_many, self.__getitem__)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """Return all elements, stacked.
+
+        Raises
+        ------
+        ClearedError, UnwrittenError, InvalidArgumentError
+            If an element has no value, if they differ in shape or do not fit in memory, or for
+            ``copy=False``.
+        """
         handle = self._handle
         if copy is False:
             raise InvalidArgumentError(f"{handle.where} is on disk, so reading it makes a copy.")
@@ -415,6 +543,11 @@ class TensorArray:
         """Return one element read-only, without a copy where it is uncompressed.
 
         It is checked now, and valid until the element is replaced or cleared.
+
+        Raises
+        ------
+        OutOfRangeError, ClearedError, UnwrittenError
+            If an index is outside the array, or its element has no value.
         """
         handle, chosen = self._handle, as_int(index, "An index", self._handle.where)
         return handle.read(lambda view: indexing.mapped_value(view, handle, chosen))
@@ -424,8 +557,11 @@ class TensorArray:
 
         Raises
         ------
+        OutOfRangeError, ClearedError, UnwrittenError
+            If an index is outside the array, or its element has no value.
         InvalidArgumentError
-            If the elements are scalars, or differ in more than their first dimension.
+            If the elements are scalars or differ in more than their first dimension, or if `fill`
+            does not fit the dtype.
         """
         handle, where = self._handle, self._handle.where
         key, value = indexing.as_key(where, indices), indexing.as_fill(handle, fill)
@@ -436,7 +572,17 @@ class TensorArray:
         )
 
     def rows(self, indices: Any) -> Array:
-        """Return those rows of what `concat` would give, without building that."""
+        """Return those rows of what `concat` would give, without building that.
+
+        Raises
+        ------
+        OutOfRangeError
+            If there is no such row.
+        ClearedError, UnwrittenError
+            If a row's element has no value or, on the ragged layout, any element is unwritten.
+        InvalidArgumentError
+            If the elements are scalars, or differ in more than their first dimension.
+        """
         handle = self._handle
         if isinstance(indices, range) and indices[BLOCK_ELEMENTS:]:
             self.rows([indices[0], indices[-1]])  # So that one out of range is never built.
@@ -459,6 +605,13 @@ class TensorArray:
 
         With `by_shape`, each batch holds elements of one shape, and comes stacked. A thread reads
         one batch ahead. Shuffling takes 8 bytes an element.
+
+        Raises
+        ------
+        OutOfRangeError, InvalidArgumentError
+            At the call, for an index outside the array or a `batch_size` below 1.
+        ClearedError, UnwrittenError
+            At an element that has no value. Pass ``indices=ta.written()`` to leave those out.
         """
         handle = self._handle
 
@@ -489,6 +642,8 @@ class TensorArray:
 
         Raises
         ------
+        OutOfRangeError, ClearedError, UnwrittenError
+            As `batches` does.
         InvalidArgumentError
             If the elements are scalars, or differ in more than their first dimension.
         """
@@ -501,7 +656,13 @@ class TensorArray:
         )
 
     def missing(self) -> Array:
-        """Return the unwritten indices, sorted. Workers divide them by ``i % workers``."""
+        """Return the unwritten indices, sorted. Workers divide them by ``i % workers``.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If they do not fit in memory.
+        """
         return self._handle.read(lambda view: inspection.missing(view, self._handle.where))
 
     def written(self) -> Array:
@@ -509,13 +670,25 @@ class TensorArray:
         return self._handle.read(inspection.written)
 
     def index(self) -> "pa.Table":
-        """Return each element's ``index``, ``state``, ``shape`` and ``nbytes``, but no value."""
+        """Return each element's ``index``, ``state``, ``shape`` and ``nbytes``, but no value.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If the table does not fit in memory.
+        """
         return self._handle.read(lambda view: inspection.index_table(view, self._handle.where))
 
     # Exchange. Those modules build on this class, so they are imported on use.
 
     def to_zarr(self) -> "zarr.Array[Any]":
-        """Return the values as a read-only Zarr array. A writable handle flushes first."""
+        """Return the values as a read-only Zarr array. A writable handle flushes first.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If this is a link. Each of its parts is Zarr.
+        """
         from tastore._exchange.zarr import to_zarr
 
         self._handle.check_is_zarr()
@@ -524,9 +697,13 @@ class TensorArray:
     def to_arrow(self, *, plain: bool = False) -> "pa.RecordBatchReader":
         """Stream the elements as one tensor column; unwritten and cleared ones are null.
 
-        With `plain` the column is nested lists, and bfloat16, float8 and float16 are float32,
-        which Hugging Face datasets, DuckDB and Polars read rightly. Elements of different ranks
-        then raise `InvalidArgumentError`.
+        With `plain` the column is nested lists, and bfloat16, float8 and float16 are float32, which
+        Hugging Face datasets, DuckDB and Polars read rightly.
+
+        Raises
+        ------
+        InvalidArgumentError
+            With `plain`, if the elements differ in rank.
         """
         from tastore._exchange.arrow.export import to_arrow
         from tastore._exchange.source import UNNAMED
@@ -537,7 +714,15 @@ class TensorArray:
         return self.to_arrow().__arrow_c_stream__(requested_schema)
 
     def to_dask(self) -> Any:
-        """Return a lazy Dask array if stacked, or a bag if ragged."""
+        """Return a lazy Dask array if stacked, or a bag if ragged.
+
+        Raises
+        ------
+        ImportError
+            If Dask is not installed.
+        InvalidArgumentError
+            If the array is stacked and has elements, but their shape is not known yet.
+        """
         from tastore._exchange.dask.reading import to_dask
 
         return to_dask(self)
@@ -585,4 +770,5 @@ class TensorArray:
 
 
 def _reopen(location: str, mode: str, options: StorageOptions, uuid: str) -> TensorArray:
+    """Load a pickled handle. Pickles name this function, so it never moves or changes."""
     return TensorArray._of(opening.open_stored(location, mode, options, uuid))

@@ -8,7 +8,7 @@ from tastore._model.dtypes import Array
 
 
 class _AlsoAnArray:
-    """Text that answers as the array of no axes that it came from: to ``.item()``, for one."""
+    """A mixin that lets text also answer as the array that it came from, as to ``.item()``."""
 
     _array: Array
 

@@ -1,4 +1,4 @@
-"""What ops ask of their values, and the values that are separate arrays in memory."""
+"""The interface that ops need of the values of many elements, and its simplest forms."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -17,6 +17,8 @@ from tastore._platform import system
 
 
 class Values(Protocol):
+    """The values of many elements, whose count and shapes are known before any is written."""
+
     def __len__(self) -> int: ...
 
     def shape_at(self, position: int) -> Shape: ...
@@ -29,7 +31,7 @@ class Values(Protocol):
 
 
 class Listed:
-    """Separate arrays, of any shapes."""
+    """`Values` that are separate arrays in memory, of any shapes, and converted already."""
 
     def __init__(self, arrays: list[Array]) -> None:
         self._arrays = arrays
@@ -48,7 +50,7 @@ class Listed:
 
 
 class Unconverted(Listed):
-    """Separate arrays or tensors that are converted only as they are needed."""
+    """`Values` that are separate arrays or tensors, converted only as they are needed."""
 
     def __init__(self, arrays: list[Any], dtype: DType, where: str) -> None:
         super().__init__(arrays)
@@ -65,6 +67,8 @@ class Unconverted(Listed):
 
 
 class _Kept:
+    """`Values` that are those of some others at chosen positions."""
+
     def __init__(self, values: Values, positions: Array) -> None:
         self._values, self._positions = values, positions
 

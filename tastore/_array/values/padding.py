@@ -18,7 +18,7 @@ from tastore._model.shapes import Shape
 
 
 class Unpadded:
-    """The first rows of each item along the first axis of an array."""
+    """`Values` that are the items of a padded array, each cut to its length."""
 
     def __init__(self, unread: Unread, lengths: Array) -> None:
         self._unread, self._lengths, self._tail = unread, lengths, unread.shape[2:]

@@ -1,4 +1,4 @@
-"""Telling what kind of source a user has passed."""
+"""Choosing the form of `Values` that suits whatever a user has passed."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Set

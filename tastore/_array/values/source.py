@@ -26,7 +26,7 @@ from tastore._model.shapes import Shape
 
 
 class Unread:
-    """Anything with a first axis, of which no more than the shape is known yet."""
+    """A user's array-like whose shape is known, and whose rows have not been read yet."""
 
     def __init__(self, value: Any, dtype: DType, where: str, spool_folder: str | None) -> None:
         self.dtype, self.where, self.spool_folder = dtype, where, spool_folder
@@ -84,9 +84,10 @@ class Unread:
 
 
 class Source:
-    """Anything with a first axis. A large one is read and converted only as it is needed.
+    """The rows of an array-like, converted to one dtype.
 
-    A lazy one is read now, into a temporary file in `spool_folder`.
+    A small one is converted at once, and a large one only as its rows are needed. One whose reading
+    may run the user's code is read now, into a temporary file in `spool_folder`.
     """
 
     def __init__(
@@ -165,7 +166,7 @@ class Source:
 
 
 class Stacked:
-    """Each item along the first axis of a source."""
+    """`Values` that are the items along the first axis of a `Source`."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -184,7 +185,7 @@ class Stacked:
 
 
 class Pieces:
-    """Consecutive stretches of a source, of the given lengths."""
+    """`Values` that are consecutive stretches of a `Source`, of the given lengths."""
 
     def __init__(self, source: Source, lengths: Array) -> None:
         self._source, self._lengths = source, lengths

@@ -73,7 +73,10 @@ class _SpooledBlock(NamedTuple):
 
 
 class Drained:
-    """Values that have been read to their end: the last block in memory, the others in a spool."""
+    """`Values` from a source that can be read only once, such as a generator.
+
+    The last block is kept in memory, and the others in a `Spool`.
+    """
 
     def __init__(
         self, dtype: DType, where: str, folder: str | None, block_bytes: int | None = None

@@ -1,5 +1,6 @@
-"""Stores written by each released format version still open, whole. Never regenerate them."""
+"""The stores and the pickles that releases have written still read whole. Never regenerate them."""
 
+import pickle
 import shutil
 
 import ml_dtypes
@@ -9,13 +10,19 @@ import zarr
 
 import tastore
 from tastore import records
+from tastore.records import Field
+from tests.exchange import s3_server
 from tests.records.samples import assert_record
 from tests.support import ROOT, assert_all_same, assert_same, file_bytes
 from tests.test_docs import blocks
 
 VERSION_1 = ROOT / "tests" / "fixtures" / "version-1"
 VERSION_2 = VERSION_1.with_name("version-2")
+LINKS = VERSION_1.with_name("version-2-link")
+PICKLES = VERSION_1.with_name("version-1-pickles")
 STR = np.dtypes.StringDType()
+
+s3, s3_port = s3_server.s3, s3_server.s3_port
 
 
 def block(start, *shape, dtype=np.float32):
@@ -77,6 +84,51 @@ def test_stock_zarr_reads_version_1():
     assert_all_same(stored[:][[0, 2]], CONTENTS["stacked"][::2])
 
 
+# Release 1.0 pickled its handles on this store as text, in which LOCATION stands for the path.
+PICKLED, SOURCE = "stacked-with-gradient", "outer/gradients"
+
+
+def unpickled(name, location):
+    text = (PICKLES / f"{name}.pickle").read_text()
+    return pickle.loads(text.replace("LOCATION", str(location)).encode("raw-unicode-escape"))
+
+
+def test_handles_that_release_1_0_pickled_keep_their_array_and_mode(path):
+    shutil.copytree(VERSION_1 / PICKLED, path)
+    reader, writer, gradient = (unpickled(name, path) for name in ("reader", "writer", "gradient"))
+    assert_holds(reader, CONTENTS[PICKLED])
+    assert_holds(gradient, GRADIENTS[PICKLED])
+    pytest.raises(tastore.InvalidArgumentError, reader.write, 2, [1, 1]).match("read-only")
+    writer.write(2, [8, 9])
+    gradient.write(1, [1, 1])
+    assert (reader[2].tolist(), reader.grad(SOURCE)[1].tolist()) == ([8, 9], [3, 5])
+    tastore.create(path, "float32", if_exists="replace")
+    pytest.raises(FileNotFoundError, unpickled, "reader", path)
+
+
+def test_wrapped_arrays_that_release_1_0_pickled_keep_their_source(path):
+    pytest.importorskip("torch")
+    shutil.copytree(VERSION_1 / PICKLED, path)
+    tensor = unpickled("wrapped", path)[1]
+    assert (tensor.tolist(), tensor.requires_grad) == ([2, 3], False)
+    unpickled("wrapped-with-source", path)[1].sum().backward()
+    assert tastore.open(path).grad(SOURCE)[1].tolist() == [3, 5]
+
+
+def test_a_remote_handle_that_release_1_0_pickled_reads_its_array(s3):
+    for name, data in file_bytes(VERSION_1 / PICKLED).items():
+        s3.objects().put(name, data)
+    assert_holds(unpickled("remote", s3.url), CONTENTS[PICKLED])
+
+
+FIELDS = {
+    "name": Field(str),
+    "pair": Field("bfloat16", [2]),
+    "log": Field("int32", [None, 2]),
+    "blocks.4.words": Field(bytes, None, compression="zstd"),
+}
+
+
 def record(tag):
     return {
         "name": f"żółw {tag}",
@@ -110,7 +162,7 @@ def assert_holds_records(ds, tags):
 def test_version_2_opens_unchanged_and_takes_more(tmp_path, boot, name):
     path = shutil.copytree(VERSION_2 / name, tmp_path / name)
     ds, (key, capacity, appended, tags) = records.open(path), RECORDS[name]
-    assert (ds.key, ds.capacity, ds.appended) == (key, capacity, appended)
+    assert (ds.fields, ds.key, ds.capacity, ds.appended) == (FIELDS, key, capacity, appended)
     assert ds.attrs == {"made": 1, "later": ["é"]}
     assert_holds_records(ds, tags)
     assert file_bytes(path) == file_bytes(VERSION_2 / name)
@@ -132,3 +184,17 @@ def test_the_format_pages_recipe_reads_version_2(name):
             assert_record(found, record(tag))
         else:
             assert found is None
+
+
+def test_every_version_of_the_links_reads_whole(boot):
+    values = [block(*run, dtype=np.int16) for run in [(0, 1), (1, 2), (3, 3), (6, 1)]]
+    for version, count in (1, 3), (2, 4):
+        assert_holds(tastore.open(LINKS / "array", version=version), values[:count])
+
+    ds = records.open(LINKS / "records")
+    assert (ds.version, ds.key, list(ds.by_key)) == (1, "name", ["doc-0", "doc-1", "doc-2"])
+    assert (len(ds), ds.verify()) == (3, [])
+    for tag, name in enumerate(ds.by_key):
+        expected = {"name": name, "label": np.array(tag), "ids": block(0, tag + 1, dtype=np.int32)}
+        assert_record(ds[tag], expected)
+        assert_record(ds.by_key[name], expected)

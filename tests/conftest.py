@@ -1,4 +1,6 @@
 import os
+import re
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -53,6 +55,23 @@ def pytest_make_collect_report(collector):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     return failed_if_skipped((yield), item.config)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Give one line for all missing packages. pytest's -rs gives one for each place in the code."""
+    reasons = Counter(
+        report.longrepr[2].removeprefix("Skipped: ")
+        for report in terminalreporter.stats.get("skipped", [])
+    )
+    missing = set()
+    for reason, count in sorted(reasons.items()):
+        if match := re.match(r"could not import '.*?': .*?No module named '(\w+)", reason):
+            missing.add(match[1])
+        else:
+            terminalreporter.write_line(f"Skipped {count}: {reason}")
+    if missing:
+        terminalreporter.write_line(f"Skipped the tests that need: {', '.join(sorted(missing))}.")
+        terminalreporter.write_line('To run them: pip install ".[dev]". To list them: pytest -rs.')
 
 
 def failed_if_skipped(report, config):

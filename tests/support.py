@@ -1,12 +1,19 @@
 """What many tests share."""
 
+import atexit
+import functools
+import importlib.util
+import json
+import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import tastore
 
@@ -65,9 +72,36 @@ def disk_bytes(folder):
     return sum(file.stat().st_blocks * 512 for file in Path(folder).rglob("*") if file.is_file())
 
 
+def require(*packages):
+    """Skip the test if a package is missing, without the time that importing it here would take."""
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            pytest.importorskip(package)
+
+
 def run_python(code, *args, **options):
     """Run `code` in a new interpreter, and return what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def run_forked(code, *args, cwd="."):
+    """Like `run_python`, but far quicker: in a fork of a process that has imported tastore."""
+    server = _fork_server()
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        script = textwrap.dedent(code), list(map(str, args)), os.path.abspath(cwd), dict(os.environ)
+        print(json.dumps([*script, stdout.name, stderr.name]), file=server.stdin, flush=True)
+        assert int(server.stdout.readline()) == 0, stderr.read()
+        return stdout.read()
+
+
+@functools.cache
+def _fork_server():
+    # Not pytest's own process: forking that is slow and unsafe once it has loaded a framework.
+    command = [sys.executable, "-P", ROOT / "tests" / "fork_server.py"]
+    server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(server.wait)
+    atexit.register(server.kill)
+    return server

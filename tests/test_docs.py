@@ -6,7 +6,7 @@ import re
 import pytest
 
 import tastore
-from tests.support import ROOT, assert_same, run_python
+from tests.support import ROOT, assert_same, require, run_forked
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXTRAS = ("torch", "tensorflow", "dask", "distributed", "obstore", "polars")
@@ -21,8 +21,8 @@ def test_the_code_on_a_page_runs(page, tmp_path):
     code = "\n".join(blocks(page))
     for extra in EXTRAS:
         if re.search(rf"^(import|from) (tastore\.)?{extra}\b", code, re.M):
-            pytest.importorskip(extra)
-    assert run_python(code + "\nprint('ran')", cwd=tmp_path).endswith("ran\n")
+            require(extra)
+    assert run_forked(code + "\nprint('ran')", cwd=tmp_path).endswith("ran\n")
 
 
 def test_the_readme_shows_what_its_code_prints(tmp_path, monkeypatch):
@@ -33,12 +33,23 @@ def test_the_readme_shows_what_its_code_prints(tmp_path, monkeypatch):
     assert (failed, attempted > 0) == (0, True)
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
+def leads_somewhere(page, link):
+    name, _, anchor = link.partition("#")
+    target = page.parent / name if name else page
+    if not anchor or not target.exists():
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", prose(target).lower(), re.M)
+    return anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(
-        r"\]\((?!https?:|#)([^)#\s]+)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
-    )
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    links = re.findall(r"\]\((?!https?:)([^)\s]+)", prose(page))
+    assert [link for link in links if not leads_somewhere(page, link)] == []
 
 
 @pytest.mark.parametrize("compression", [None, "zstd", "blosc"])

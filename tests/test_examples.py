@@ -1,22 +1,16 @@
 """The examples run, and do what they say. The queue's and TensorFlow's are tested with those."""
 
-import importlib.util
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 
 from tastore import records
-from tests.support import ROOT, run_python
+from tests.support import ROOT, require, run_forked
 
 
 def run(name, *args, folder):
-    command = [sys.executable, ROOT / "examples" / name, *map(str, args)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    code = "import runpy, sys; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    return run_forked(code, ROOT / "examples" / name, *args, cwd=folder)
 
 
 def test_the_quickstart_reads_back_in_another_process(tmp_path):
@@ -33,7 +27,7 @@ def test_the_quickstart_reads_back_in_another_process(tmp_path):
     ],
 )
 def test_training_lowers_the_loss(tmp_path, name, args, loss):
-    pytest.importorskip("torch")
+    require("torch")
     first, *_, last = map(float, re.findall(loss, run(name, *args, folder=tmp_path)))
     assert last < first
 
@@ -80,16 +74,13 @@ run("sparse_autoencoder.py", "lines.tastore", "--epochs", "3")
 """
 
 
-def test_the_activation_cache_resumes_after_a_kill_and_trains_an_autoencoder(tmp_path):
-    if not all(map(importlib.util.find_spec, ["torch", "transformers"])):
-        pytest.skip("needs torch and transformers")
+def test_the_activation_cache_resumes_after_a_kill_and_trains_an_autoencoder(tmp_path, monkeypatch):
+    require("torch", "transformers")
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "two"]
     lines = [" ".join(words[5 + int(bit)] for bit in f"{number:b}") for number in range(1000)]
     (tmp_path / "lines.txt").write_bytes("\r\n".join(["\ufeff", *lines, lines[0]]).encode())
-    one_thread = {**os.environ, "OMP_NUM_THREADS": "1"}  # A pool of them does not survive a fork.
-    printed = run_python(
-        KILL_RESUME_AND_TRAIN, ROOT / "examples", *words, cwd=tmp_path, env=one_thread
-    )
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # A pool of threads does not survive a fork.
+    printed = run_forked(KILL_RESUME_AND_TRAIN, ROOT / "examples", *words, cwd=tmp_path)
 
     assert 0 < int(re.search(r"(\d+) of 1000 lines are cached already", printed)[1]) < 1000
     assert float(re.search(r"from the model is (\S+)\.\n", printed)[1]) < 1e-5

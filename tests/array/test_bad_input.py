@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tastore
-from tests.support import assert_same, run_python
+from tests.support import assert_same, run_forked
 
 HUGE = [
     "ta[range(-1, 2**33)]",
@@ -65,7 +65,7 @@ def test_huge_input_is_refused_in_little_memory(tmp_path):
         print(len(ta), len(text))
     """
     # Only these are within the limits, and are refused for want of memory.
-    assert run_python(code, tmp_path, *HUGE).splitlines() == [
+    assert run_forked(code, tmp_path, *HUGE).splitlines() == [
         "ta.gather(np.broadcast_to(0, 2**30))",
         "ta.append(np.broadcast_to(0.0, 2**28))",
         "3 0",

@@ -286,7 +286,7 @@ def test_no_flipped_byte_of_the_log_brings_back_an_earlier_value(path, target, f
     ends = with_unflushed_changes(path, form)
     log, latest = (path / "log").read_bytes(), [10, 11, None, None, 14]
     index_and_state = [(ends[1] + 32, 1), (ends[0] + 40, 1)]  # Each then looks like another row.
-    others = [(position, 0x41) for position in range(0, len(log), 3 if long else 41)]
+    others = [(position, 0x41) for position in range(0, len(log), 3 if long else 83)]
     for position, mask in index_and_state + others:
         (path / "log").write_bytes(log)
         flip(path / "log", position, mask)

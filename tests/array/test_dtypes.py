@@ -1,6 +1,7 @@
 """Every dtype, in every form, through tastore and through the stock readers."""
 
 import warnings
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -17,6 +18,9 @@ NUMBERS += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 SMALL_FLOATS = ["bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz"]
 TIMES = ["datetime64[ns]", "datetime64[D]", "timedelta64[10ms]"]
 DTYPES = [*NUMBERS, *SMALL_FLOATS, *TIMES, "str", "bytes"]
+# A codec sees only bytes and the size of an item, so one dtype of each size and kind is compressed.
+COMPRESSED = ["bool", "bfloat16", "float32", "datetime64[ns]", "complex128", "str", "bytes"]
+CASES = [*product(DTYPES, [None]), *product(COMPRESSED, ["zstd", "blosc"])]
 WORDS = ["", "a", "żółw 🐢", "tail\0", "two\nlines", "x" * 300]
 
 
@@ -40,8 +44,7 @@ def open_in_zarr(path):
         return zarr.open_array(path, mode="r")[:]
 
 
-@pytest.mark.parametrize("compression", [None, "zstd", "blosc"])
-@pytest.mark.parametrize("name", DTYPES)
+@pytest.mark.parametrize(("name", "compression"), CASES)
 def test_stacked_values_read_back_in_tastore_zarr_and_tensorstore(tmp_path, name, compression):
     for number, shape in enumerate([(), (2, 3), (0, 2)]):
         path, values = tmp_path / str(number), sample(name, (5, *shape), number)
@@ -62,8 +65,7 @@ def test_stacked_values_read_back_in_tastore_zarr_and_tensorstore(tmp_path, name
             assert_same(tensorstore.open(spec).result().read().result(), stored)
 
 
-@pytest.mark.parametrize("compression", [None, "zstd", "blosc"])
-@pytest.mark.parametrize("name", DTYPES)
+@pytest.mark.parametrize(("name", "compression"), CASES)
 def test_ragged_values_of_any_rank_read_back_in_tastore_and_zarr(path, name, compression):
     shapes = [(3,), (), (0, 3), (2, 1, 4), (1,) * 8, (5, 0)]
     values = [sample(name, shape, seed) for seed, shape in enumerate(shapes)]
@@ -160,6 +162,7 @@ def test_other_dtypes_are_refused(path, spec):
         ("bytes", "café\0", np.array(b"caf\xc3\xa9\0", object)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Integers were rounded")
 def test_methods_cast_when_only_rounding_is_lost(dtype, value, expected):
     assert_same(tastore.TensorArray(dtype, 1).write(0, value).read(0), np.asarray(expected))
 

@@ -3,13 +3,14 @@
 import gc
 import os
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tastore
 from tastore._format import manifest
-from tests.support import assert_same, disk_bytes, file_bytes, run_python
+from tests.support import assert_same, disk_bytes, file_bytes, run_forked, run_python
 
 
 def test_importing_loads_no_framework_and_starts_no_thread():
@@ -62,18 +63,20 @@ def test_a_hundred_thousand_ragged_elements_take_under_a_hundred_files(path):
     assert_same(tastore.open(path).concat(), values)
 
 
-def test_the_last_of_many_writes_does_the_work_of_the_first(path, form, monkeypatch):
-    written = []
-    pwrite = os.pwrite
-    monkeypatch.setattr(os, "pwrite", lambda *args: written.append(pwrite(*args)) or written[-1])
+def test_the_last_of_many_writes_does_the_work_of_the_first(path, form):
+    def calls_and_bytes():
+        """As the system counts them, since the compiled kernel does not write through Python."""
+        counts = dict(map(str.split, Path("/proc/thread-self/io").read_text().splitlines()))
+        return np.array([int(counts["syscw:"]), int(counts["wchar:"])])
+
     ta, value, work = form.create(path), form.value(1), []
     for _ in range(20):
-        written.clear()
-        for _ in range(1000):
+        before = calls_and_bytes()
+        for _ in range(500):
             ta.append(value)
-        work.append((len(written), sum(written)))
-    assert work[-1][0] <= work[0][0]
-    assert work[-1][1] <= work[0][1]
+        work.append(calls_and_bytes() - before)
+    assert work[0].all()
+    assert (work[-1] <= work[0]).all()
 
 
 def test_zeros_are_written_and_a_lost_shard_is_not_zeros(path):
@@ -206,14 +209,14 @@ def test_a_temporary_array_goes_at_close_collection_or_exit(tmp_path):
     del dropped
     gc.collect()
     code = "import sys, tastore; ta = tastore.TensorArray('f4', 1, directory=sys.argv[1])"
-    run_python(code, tmp_path)
+    run_forked(code, tmp_path)
     assert os.listdir(tmp_path) == []
 
 
 @pytest.mark.parametrize("ending", ["sys.exit()", "os._exit(0)"])
 def test_a_script_that_does_not_close_is_flushed_at_exit_or_zarr_is_warned_of(path, ending):
     code = "import os, sys, tastore; ta = tastore.create(sys.argv[1], 'int8', element_shape=[])"
-    run_python(f"{code}; ta.append(7); {ending}", path)
+    run_forked(f"{code}; ta.append(7); {ending}", path)
     if ending == "os._exit(0)":
         with pytest.warns(RuntimeWarning, match="changes that Zarr will not show"):
             assert tastore.open(path).to_zarr().shape == (0,)

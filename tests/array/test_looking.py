@@ -57,6 +57,7 @@ def test_many_elements_come_stacked_or_as_a_list_when_ragged(filled, form, key):
     ],
     ids=repr,
 )
+@pytest.mark.filterwarnings("ignore:.*NumPy would pair the two")
 def test_a_part_is_the_same_before_and_after_the_element_is_checked(filled, part):
     ta, values = filled
     for _ in range(2):

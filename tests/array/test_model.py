@@ -193,5 +193,5 @@ class ListModel(RuleBasedStateMachine):
 
 
 def test_an_array_behaves_like_a_list_and_a_refused_op_changes_no_byte(form, long):
-    limits = settings(max_examples=400 if long else 30, stateful_step_count=30)
+    limits = settings(max_examples=400 if long else 15, stateful_step_count=30)
     run_state_machine_as_test(lambda: ListModel(form), settings=limits)

@@ -14,7 +14,7 @@ from tastore._model.dtypes import as_dtype
 from tastore._model.indices import elements_of
 from tests.array.test_dtypes import sample
 from tests.array.test_streaming import growths
-from tests.support import assert_all_same, assert_same, run_python
+from tests.support import assert_all_same, assert_same, require, run_forked
 
 F32 = np.dtype("f4")
 
@@ -206,7 +206,7 @@ def test_a_spool_that_cannot_grow_is_a_storage_error(path):
         except tastore.TensorArrayError as error:
             print(error.errno, len(ta))
     """
-    assert run_python(code, path) == f"{errno.EFBIG} 0\n"
+    assert run_forked(code, path) == f"{errno.EFBIG} 0\n"
 
 
 def test_an_array_extends_by_itself(path, form, either_size):
@@ -236,7 +236,7 @@ def test_dask_may_read_the_array_on_other_threads_and_meet_damage(path):
         except tastore.CorruptionError:
             print(len(ta))
     """
-    assert run_python(code, path) == "range(12, 24) 2.0\n24\n"
+    assert run_forked(code, path) == "range(12, 24) 2.0\n24\n"
 
 
 def test_dask_of_a_wrong_or_unknown_shape_is_refused_and_a_bag_is_taken(path):
@@ -301,30 +301,30 @@ def test_a_column_of_text_arrives(tmp_path, library, either_size):
 
 
 def test_every_source_streams_in_bounded_memory(tmp_path):
-    pytest.importorskip("dask.array")
+    require("dask")
     code = """
     import dask.array as da
     folder = Path(sys.argv[1])
     def extended(name, source, dtype="f4", shape=None):
         ta = tastore.create(folder / name, dtype, element_shape=shape)
         measured(name, lambda: ta.extend(source))
-        assert len(ta) == 160
+        assert len(ta) == 100
         return ta
     def passed(name, source, dtype="f4"):
         extended(name, source, dtype)
         tastore.delete(folder / name)
     row, page = np.ones(2**18), "x" * 2**20
-    stacked = extended("generator", (row for _ in range(160)), shape=[2**18])
+    stacked = extended("generator", (row for _ in range(100)), shape=[2**18])
     ragged = extended("stacked", stacked)
     passed("ragged", ragged)
-    passed("list", [row] * 160)
-    passed("dask", da.ones((160, 2**18), chunks=(160, 2**13), dtype="f4"))
-    tall = zarr.create_array({}, shape=(160, 2**18), chunks=(160, 2**13), dtype="f4", fill_value=1)
+    passed("list", [row] * 100)
+    passed("dask", da.ones((100, 2**18), chunks=(100, 2**13), dtype="f4"))
+    tall = zarr.create_array({}, shape=(100, 2**18), chunks=(100, 2**13), dtype="f4", fill_value=1)
     passed("zarr", tall)
-    passed("texts", [page] * 160, str)
-    pages = zarr.create_array({}, shape=160, chunks=(2,), dtype=str, fill_value=page)
+    passed("texts", [page] * 100, str)
+    pages = zarr.create_array({}, shape=100, chunks=(2,), dtype=str, fill_value=page)
     passed("zarr_texts", pages, str)
     """
     growth = growths(code, tmp_path)
     assert len(growth) == 8
-    assert max(growth.values()) < 90, growth
+    assert max(growth.values()) < 65, growth

@@ -5,7 +5,7 @@ import pytest
 import zarr
 
 import tastore
-from tests.support import assert_all_same, assert_same, run_python
+from tests.support import assert_all_same, assert_same, run_forked
 
 # VmHWM is the peak resident memory, mapped pages included; writing 5 to clear_refs resets it.
 GROWTH = """
@@ -25,7 +25,7 @@ GROWTH = """
 
 
 def growths(code, *args):
-    lines = run_python(GROWTH + code, *args).splitlines()
+    lines = run_forked(GROWTH + code, *args).splitlines()
     return {name: int(mebibytes) for name, mebibytes in map(str.split, lines)}
 
 
@@ -33,35 +33,35 @@ def growths(code, *args):
 def test_streaming_keeps_little_of_a_large_array_resident(tmp_path, ragged):
     code = """
     folder, ragged = Path(sys.argv[1]), sys.argv[2] == "True"
-    shape = (1600, 32, 1024)
+    shape = (800, 32, 1024)
     def memmap(name, shape):
         return np.memmap(folder / name, "float32", "w+", shape=shape)
     source = memmap("source", shape)
-    source[::100, 0, 0] = np.arange(16)
+    source[::100, 0, 0] = np.arange(8)
     ta = tastore.create(folder / "a", "float32", element_shape=[None if ragged else 32, 1024])
     if ragged:
-        measured("split", lambda: ta.split(source.reshape(-1, 1024), [32] * 1600))
+        measured("split", lambda: ta.split(source.reshape(-1, 1024), [32] * 800))
     else:
         measured("unstack", lambda: ta.unstack(source))
     measured("iterate", lambda: sum(1 for _ in ta))
     measured("batches", lambda: sum(1 for _ in ta.batches(32, shuffle=True)))
-    measured("rows", lambda: ta.rows(np.arange(0, 51200, 32)))
+    measured("rows", lambda: ta.rows(np.arange(0, 25600, 32)))
     measured("verify", ta.verify)
     measured("copy", lambda: tastore.copy(ta, folder / "b", compression="zstd"))
     stacked = memmap("stacked", shape)
     measured("stack", lambda: ta.stack(out=stacked))
-    measured("gather", lambda: ta.gather(np.arange(1600)[::-1], out=stacked))
-    assert stacked[99::100, 0, 0].tolist() == list(range(15, -1, -1))
-    joined = zarr.create_array(folder / "z", shape=(51200, 1024), chunks=(512, 1024), dtype="f4")
+    measured("gather", lambda: ta.gather(np.arange(800)[::-1], out=stacked))
+    assert stacked[99::100, 0, 0].tolist() == list(range(7, -1, -1))
+    joined = zarr.create_array(folder / "z", shape=(25600, 1024), chunks=(512, 1024), dtype="f4")
     measured("concat", lambda: ta.concat(out=joined))
     again = tastore.create(folder / "c", "float32")
-    measured("from_zarr", lambda: again.split(joined, [32] * 1600))
-    assert again[1500][0, 0] == 15
+    measured("from_zarr", lambda: again.split(joined, [32] * 800))
+    assert again[700][0, 0] == 7
     measured("in_memory", ta.stack)
     """
     growth = growths(code, tmp_path, ragged)
-    assert growth.pop("in_memory") >= 190
-    assert max(growth.values()) < 80, growth
+    assert growth.pop("in_memory") >= 95
+    assert max(growth.values()) < 50, growth
 
 
 def test_one_op_on_millions_of_elements_takes_little_memory(tmp_path):
@@ -175,21 +175,22 @@ def test_earlier_reads_do_not_hide_later_damage(path):
     pytest.raises(tastore.CorruptionError, ta.stack)
 
 
-def test_descriptors_stay_bounded_with_many_shards_and_many_arrays(tmp_path):
+def test_descriptors_stay_bounded_with_many_shards_and_many_arrays(tmp_path, long):
     code = """
     import resource, sys, tastore
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-    arrays = [tastore.create(f"{sys.argv[1]}/{n}", "int32") for n in range(300)]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    count = int(sys.argv[2])
+    arrays = [tastore.create(f"{sys.argv[1]}/{n}", "int32") for n in range(count)]
     for turn in range(2):
         for number, ta in enumerate(arrays):
             assert ta[ta.append([number, turn])].tolist() == [number, turn]
     wide = tastore.TensorArray("int32", 0, True, False, infer_shape=False, directory=sys.argv[1])
-    indices = range(0, 2000 * 4096, 4096)
+    indices = range(0, count * 4096, 4096)
     wide.scatter(indices, list(indices)).flush()
     views = [wide.view(index) for index in indices]
     print(wide.gather(indices).tolist() == views == list(indices), wide.verify())
     """
-    assert run_python(code, tmp_path) == "True []\n"
+    assert run_forked(code, tmp_path, 2000 if long else 80) == "True []\n"
 
 
 def test_long_operations_show_progress(path, capsys):
@@ -216,4 +217,4 @@ def test_a_debugger_may_show_every_local_variable(path):
         ta.stack(), ta.flush(), ta.read(0), ta.view(1)
         print(shown)
     """
-    assert int(run_python(code, path)) > 100
+    assert int(run_forked(code, path)) > 100

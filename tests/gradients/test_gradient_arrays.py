@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tastore
-from tests.support import assert_all_same, assert_same, disk_bytes, file_bytes, run_python
+from tests.support import assert_all_same, assert_same, disk_bytes, file_bytes, run_forked
 
 
 def filled(form, path, count=3):
@@ -161,7 +161,7 @@ def test_processes_add_into_one_gradient_without_losing_a_term(path):
             [worker.start() for worker in workers]
             [worker.join() for worker in workers]
         """
-        run_python(code, path)
+        run_forked(code, path)
         assert ta.grad("gradients").stack().tolist() == [1200, 600]
 
 

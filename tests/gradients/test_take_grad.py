@@ -1,14 +1,11 @@
 """Taking the sums out of a gradient array, and what a table that is trained so costs."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
 import tastore
 from tastore._engine import log
-from tests.support import assert_all_same, assert_same, file_bytes
+from tests.support import assert_all_same, assert_same, file_bytes, run_forked
 
 
 @pytest.fixture
@@ -93,28 +90,26 @@ def test_taking_needs_the_source_and_a_writable_handle(table, form):
 
 
 def test_two_processes_that_add_and_take_get_each_term_once(path):
-    code = """if True:
-        import sys, numpy as np, tastore
-        table, total = tastore.open(sys.argv[1], "r+"), np.zeros(8, int)
-        print(flush=True), input()
-        for step in range(200):
-            table.grad("loss").scatter([step % 8, (step + 3) % 8], [1, 1])
-            if step % 50 == 0:
-                table.flush()
-            indices, sums = table.take_grad("loss")
-            total[indices] += sums.astype(int)
-        print(*total)
+    code = """
+        import multiprocessing, sys, numpy as np, tastore
+        fork = multiprocessing.get_context("fork")
+        start = fork.Barrier(2)
+        def add_and_take(_):
+            table, total = tastore.open(sys.argv[1], "r+"), np.zeros(8, int)
+            start.wait()
+            for step in range(200):
+                table.grad("loss").scatter([step % 8, (step + 3) % 8], [1, 1])
+                if step % 50 == 0:
+                    table.flush()
+                indices, sums = table.take_grad("loss")
+                total[indices] += sums.astype(int)
+            return total
+        with fork.Pool(2) as pool:
+            print(sum(pool.map(add_and_take, range(2))).tolist())
     """
     with tastore.create(path, "float32", element_shape=[]) as table:
         table.extend(np.zeros(8))
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    workers = [subprocess.Popen([sys.executable, "-c", code, path], **pipes) for _ in range(2)]
-    for worker in workers:
-        worker.stdout.readline()
-    for worker in workers:
-        print(file=worker.stdin, flush=True)
-    totals = [np.array(worker.communicate(timeout=120)[0].split(), int) for worker in workers]
-    assert sum(totals).tolist() == [100] * 8
+    assert run_forked(code, path) == f"{[100] * 8}\n"
 
 
 def test_taking_and_dropping_leave_the_flushed_files_alone(table, form):

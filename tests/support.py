@@ -100,8 +100,10 @@ def run_forked(code, *args, cwd="."):
 @functools.cache
 def _fork_server():
     # Not pytest's own process: forking that is slow and unsafe once it has loaded a framework.
-    command = [sys.executable, "-P", ROOT / "tests" / "fork_server.py"]
-    server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    command = [sys.executable, "-m", "tests.fork_server"]
+    server = subprocess.Popen(
+        command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
     atexit.register(server.wait)
     atexit.register(server.kill)
     return server

@@ -8,9 +8,12 @@ import pytest
 import tastore
 from tastore import records
 from tastore._array import copying
+from tests.exchange import s3_server
 
 FIELDS = {"name": str, "label": "int64"}
 FAR = 20_000  # In another shard than index 0, so a copy reads the two apart.
+
+s3, s3_port = s3_server.s3, s3_server.s3_port
 
 
 @pytest.fixture
@@ -24,7 +27,7 @@ def swap_keys(ds):
     ds.scatter([0, FAR], {"name": names}, replace=True)
 
 
-def copy_with(monkeypatch, ds, *changes):
+def copy_with(ds, *changes, target=None):
     """Copy `ds`, making the next change after each block. Also return how many blocks it wrote."""
     write_block, pending, blocks = copying._write_block, list(changes), []
 
@@ -33,40 +36,49 @@ def copy_with(monkeypatch, ds, *changes):
         if pending:
             pending.pop(0)()
 
-    monkeypatch.setattr(copying, "_write_block", write_and_change)
-    copy = tastore.copy(ds.path, ds.path.with_name("copy"), if_exists="replace")
-    monkeypatch.undo()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(copying, "_write_block", write_and_change)
+        copy = tastore.copy(ds.path, target or ds.path.with_name("copy"), if_exists="replace")
     assert not pending
     return copy, len(blocks)
 
 
 @pytest.mark.parametrize(("flushes", "names"), [(False, ["a", "b"]), (True, ["b", "a"])])
-def test_a_key_that_moves_during_a_copy_is_in_it_once(keyed, monkeypatch, flushes, names):
+def test_a_key_that_moves_during_a_copy_is_in_it_once(keyed, flushes, names):
     def move():
         swap_keys(keyed)
         if flushes:
             keyed.flush()
 
-    copy, _ = copy_with(monkeypatch, keyed, move)
+    copy, _ = copy_with(keyed, move)
     assert copy[[0, FAR]]["name"] == names
 
 
-def test_a_copy_of_a_ring_has_the_records_that_its_count_says(path, monkeypatch):
+def test_an_upload_that_starts_again_keeps_no_shard_of_its_first_try(s3, path):
+    names = list(map(str, range(FAR + 1)))
+    ds = records.create(path, {"name": str}, key="name")
+    ds.extend({"name": names})
+    waiting = [lambda: None] * 2  # Until the first shard has gone up.
+    copy, _ = copy_with(ds, *waiting, lambda: (swap_keys(ds), ds.flush()), target=s3.url)
+    assert copy[:]["name"] == [names[-1], *names[1:-1], names[0]]
+
+
+def test_a_copy_of_a_ring_has_the_records_that_its_count_says(path):
     ring = records.create(path, {"step": "int64"}, capacity=FAR)
     ring.extend({"step": np.arange(FAR)})
-    copy, _ = copy_with(monkeypatch, ring, lambda: ring.extend({"step": np.arange(FAR) + FAR}))
+    copy, _ = copy_with(ring, lambda: ring.extend({"step": np.arange(FAR) + FAR}))
     assert copy.appended == FAR
     assert np.array_equal(copy["step"][:], np.arange(FAR))
 
 
-def test_appending_and_flushing_do_not_start_a_copy_again(keyed, monkeypatch):
+def test_appending_and_flushing_do_not_start_a_copy_again(keyed):
     def append():
         keyed.by_key[str(len(keyed))] = {"label": 0}
         keyed.flush()
         keyed.by_key[str(len(keyed))] = {"label": 0}
 
-    _, quiet_blocks = copy_with(monkeypatch, keyed)
-    copy, blocks = copy_with(monkeypatch, keyed, append, append)
+    _, quiet_blocks = copy_with(keyed)
+    copy, blocks = copy_with(keyed, append, append)
     assert (blocks, len(copy), list(copy.by_key)) == (quiet_blocks, FAR + 1, ["a", "b"])
 
 

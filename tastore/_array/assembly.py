@@ -1,4 +1,4 @@
-"""The one way for exchange to make an array or records: from blocks, hidden until complete.
+"""How imports make an array or records: block by block, and hidden until it is complete.
 
 `options` are always those of the matching ``create``, without its ``if_exists``.
 """
@@ -11,8 +11,7 @@ from typing import Any
 
 from tastore._array import building
 from tastore._array.attrs import as_attrs
-from tastore._array.copying import check_options
-from tastore._array.opening import new_manifest
+from tastore._array.options import check_options, new_manifest
 from tastore._array.records import stored as stored_records
 from tastore._array.records import writing as records_writing
 from tastore._array.records.columns import Columns
@@ -83,7 +82,7 @@ class Appender:
 
 
 class _RecordsAppender(Appender):
-    """Its values are a mapping from each field's name to a block."""
+    """An `Appender` for records. Its `values` map each field's name to a block."""
 
     def __init__(self, draft: building.Draft) -> None:
         super().__init__(draft, may_grow=True)
@@ -126,7 +125,7 @@ def appending(
 
 
 class ShardWriter:
-    """What writes whole shards of a `SharedArray`, in any process. It pickles.
+    """A writer of whole shards of a `SharedArray`, which can be pickled and used in any process.
 
     It is a plain class, since Dask would look inside a tuple or a dataclass.
     """
@@ -134,12 +133,8 @@ class ShardWriter:
     def __init__(
         self, destination: Destination, where: str, manifest: Manifest, header: Header
     ) -> None:
-        self._destination, self._where, self._manifest, self._header = (
-            destination,
-            where,
-            manifest,
-            header,
-        )
+        self._destination, self._where = destination, where
+        self._manifest, self._header = manifest, header
         self.shard_length = Geometry(manifest, header.element_shape).per_shard
 
     def write(self, indices: range, values: Any) -> None:
@@ -198,7 +193,7 @@ def open_built(path: PathLike, storage_options: StorageOptions) -> TensorArray:
 
 
 def open_built_records(path: PathLike) -> Records:
-    """Like `open_built`."""
+    """Open records that have just been made, as `open_built` opens an array."""
     return Records._of(building.open_built(path))
 
 

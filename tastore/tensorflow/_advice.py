@@ -1,4 +1,4 @@
-"""Rewords the advice in errors of `tastore.TensorArray` that names a method this class lacks."""
+"""Rewording the errors of `tastore.TensorArray` that advise a method which the stand-in lacks."""
 
 from tastore._model.errors import TensorArrayError
 

@@ -1,4 +1,4 @@
-"""Ties the results of ops to the tape, through the array's flow."""
+"""The gradients of reads and writes, which are tied to the tape through the array's flow."""
 
 import weakref
 from collections.abc import Callable
@@ -49,6 +49,7 @@ def tie_write(key: Tensor, receipt: Tensor, flow: Tensor, value: Tensor) -> Tens
         return [onward, _first_order_only(key, gradient, token)]
 
     new_flow = _tie(tf.zeros_like(flow), [flow, value], backward)
+    # Only a tape that has recorded the write still holds its gradient function.
     held_by_a_tape = weakref.ref(backward)
     del backward
     return None if tf.executing_eagerly() and held_by_a_tape() is None else new_flow
@@ -84,7 +85,10 @@ def _tie(result: Tensor, origins: list[Tensor], backward: Callable[[Tensor], lis
 
 
 def _refusing_default_gradient(result: Tensor, origin: Tensor) -> Tensor:
-    """Vectorizing a graph drops its custom gradients, which would silently give zeros."""
+    """Return `result`, which raises where vectorizing has dropped its custom gradient.
+
+    Otherwise its gradient would silently be zeros.
+    """
     # IdentityN makes `result` depend on `origin` without copying it.
     return tf.raw_ops.PreventGradient(
         input=tf.identity_n([result, origin])[0],
@@ -94,5 +98,5 @@ def _refusing_default_gradient(result: Tensor, origin: Tensor) -> Tensor:
 
 
 def _in_this_graph(tensor: Tensor) -> Tensor:
-    """The gradient of a branch of ``tf.cond`` can only use tensors that the branch made."""
+    """Return a copy, since the gradient of a ``tf.cond`` branch can use only its own tensors."""
     return tensor if tf.executing_eagerly() else tf.identity(tensor)

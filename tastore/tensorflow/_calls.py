@@ -1,4 +1,4 @@
-"""Runs kernels as TensorFlow ops: at once in eager code, and at each run in a graph."""
+"""Running kernels as TensorFlow ops: at once in eager code, and at each run in a graph."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

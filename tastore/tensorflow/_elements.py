@@ -45,7 +45,7 @@ class Elements:
         return Touched([index], np.size(value))
 
     def scatter(self, indices: Any, value: Any) -> Touched:
-        self._scatter(self.array, indices, self._rows(value))
+        self.array.scatter(indices, self._rows(value), replace=self._overwrites)
         return Touched(indices, _row_size(value))
 
     def unstack(self, value: Any) -> Touched:
@@ -60,7 +60,7 @@ class Elements:
             # Unlike the V3 kernels, tf.TensorArray lets such a split through infer_shape.
             array = self._make_array(infer_shape=False)
         indices = np.arange(len(lengths))
-        self._scatter(array, indices, np.split(value, lengths.cumsum())[:-1])
+        array.scatter(indices, np.split(value, lengths.cumsum())[:-1], replace=self._overwrites)
         self.array = array
         return Touched(indices, lengths * _row_size(value))
 
@@ -75,7 +75,7 @@ class Elements:
         return value, Touched([index], value.size)
 
     def read_eagerly(self, element_shape: PartialShape, index: Any) -> tuple[Array, Touched]:
-        """As in TensorFlow 2, this is the only op that heeds `clear_after_read`."""
+        """Read, and heed `clear_after_read`. As in TensorFlow 2, no other op does."""
         result = self.read(element_shape, index)
         if self._clears:
             self.array.clear([index])
@@ -93,13 +93,8 @@ class Elements:
         value, lengths = raw_ops.TensorArrayConcatV3(array, array.flow, array.dtype, tail)
         return value, Touched(np.arange(len(lengths)), lengths * _row_size(value))
 
-    def _scatter(self, array: TensorArray, indices: Any, values: Any) -> None:
-        if self._overwrites:
-            array.scatter(indices, values, replace=True)
-        else:
-            array.scatter(indices, values)
-
     def _rows(self, value: Any) -> Any:
+        """Return `value`, which must have a first axis."""
         if not np.ndim(value):
             raise ShapeError(
                 f"Cannot divide a scalar among the elements of {self.where}: the value needs a "

@@ -1,4 +1,4 @@
-"""The flows that an array has had in eager code, so that a read can go straight to its writes."""
+"""The flows that an array has had in eager code, by which a read is tied to its own writes."""
 
 from bisect import bisect_left
 from typing import Any, NamedTuple

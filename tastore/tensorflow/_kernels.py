@@ -1,4 +1,4 @@
-"""What runs when an op does, eagerly or in a graph. Here all values are NumPy's."""
+"""The functions that run when an op does, eagerly or in a graph. All values here are NumPy's."""
 
 import secrets
 import threading
@@ -20,6 +20,7 @@ _by_key: "weakref.WeakValueDictionary[int, Kernels]" = weakref.WeakValueDictiona
 
 
 def find(key: Any) -> "Kernels":
+    """Return the array that a key names."""
     kernels = _by_key.get(int(key))
     if kernels is None:
         raise ClosedError(
@@ -43,7 +44,7 @@ class Kernels:
         self._directory = directory
         self._is_scoped = is_scoped
         self._version = 0
-        self._held_ids = np.zeros(0, np.int64)
+        self._held_ids = np.zeros(0, np.int64)  # See `_value_ids`.
         self._ledger: Ledger | None = None
         self._lock = threading.Lock()
         _by_key[self.key] = self
@@ -114,6 +115,7 @@ class Kernels:
         return self._ledger
 
     def _begin(self, stamp: Array) -> None:
+        """Start an op of the forward pass."""
         self._check_current(stamp)
         # No backward pass is under way, so what the earlier ones left unclaimed can go. But a
         # Session, whose arrays are all scoped, may run one read's gradient before another read.

@@ -1,4 +1,4 @@
-"""Carries gradients from an array's reads back to its writes, on disk, one backward pass apart.
+"""Carrying gradients on disk from an array's reads back to its writes, for each pass separately.
 
 TensorFlow does not tell a gradient function which pass it runs in, and it skips the writes that a
 pass does not need. One array of sums would thus leak what a pass left unclaimed into the next.

@@ -1,4 +1,4 @@
-"""What an op tells its own gradient."""
+"""The receipt of an op: a list of the values that it wrote or read, which its gradient needs."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Frees the arrays that graphs make. A graph cannot tell when its last use of one has come."""
+"""Scopes, which free the arrays that graphs make. A graph cannot tell which use is its last."""
 
 import threading
 from collections.abc import Iterator
@@ -35,8 +35,8 @@ def scope() -> AbstractContextManager[None]:
 
     Raises
     ------
-    UnimplementedError
-        If it is itself within a traced function.
+    InvalidArgumentError
+        If it is called within a traced function.
     """
     if tf.inside_function():
         raise UnimplementedError(
@@ -63,6 +63,7 @@ def _opened() -> Iterator[None]:
 
 
 def require_scope(verb: str) -> None:
+    """Refuse to "make" or "close" an array in a graph while no scope is open."""
     if not _open_scopes:
         raise UnimplementedError(
             f"Cannot {verb} a tastore TensorArray inside a tf.function while no scope is open. "

@@ -1,4 +1,4 @@
-"""What a trace knows about an array, and how TensorFlow takes one apart and rebuilds it."""
+"""The type of an array in a trace, by which TensorFlow takes it apart and rebuilds it."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,4 @@
-"""The public class: a composite tensor, so that it can be a loop variable or an argument."""
+"""The public class. It is a composite tensor, so that it can be a loop variable or an argument."""
 
 import functools
 from collections.abc import Callable
@@ -30,12 +30,22 @@ class TensorArray(Composite):
     """A ``tf.TensorArray`` whose elements are in temporary files under `directory`.
 
     It is differentiable, to first order, eagerly and in ``tf.function``. A traced function may be
-    given one, or make its own within a `scope`. Use the array that each write returns: a stale one
-    raises. An element is written once, but with `overwrite` the last write wins, also after a read.
-    As in TensorFlow 2, only an eager `read` ever clears an element.
+    given one, or make its own within a `scope`. Use the array that each write returns. An element
+    is written once, but with `overwrite` the last write wins, also after a read. As in
+    TensorFlow 2, only an eager `read` ever clears an element.
 
-    A refused op raises `tastore.InvalidArgumentError` and changes nothing. In a running graph,
-    TensorFlow turns that into one of ``tf.errors`` with the same message.
+    A refused op changes nothing. Beside what its own docstring lists, any op raises
+    `InvalidArgumentError` if the array is closed or is not the one that the last write returned,
+    and `OSError` if the disk fails. In a running graph, TensorFlow turns each error into one of
+    ``tf.errors`` with the same message.
+
+    Raises
+    ------
+    InvalidArgumentError
+        If the size or the element shape is not valid, if TensorFlow or tastore lacks the dtype, or
+        if a traced function makes the array while no `scope` is open.
+    OSError
+        If no folder can be made under `directory`.
     """
 
     @unconverted
@@ -85,10 +95,12 @@ class TensorArray(Composite):
 
     @property
     def dtype(self) -> Any:
+        """The ``tf.DType`` of the elements."""
         return self._dtype
 
     @property
     def dynamic_size(self) -> bool:
+        """Whether a write past the end makes the array grow."""
         return self._dynamic_size
 
     @property
@@ -108,25 +120,64 @@ class TensorArray(Composite):
 
     @unconverted
     def write(self, index: Any, value: Any, name: str | None = None) -> Self:
-        """Give element `index` its value: once, unless the array has `overwrite`."""
+        """Give element `index` its value: once, unless the array has `overwrite`.
+
+        Raises
+        ------
+        AlreadyWrittenError
+            Without `overwrite`, if the element has been written or read.
+        OutOfRangeError
+            If the index is negative, or past a fixed size.
+        InvalidArgumentError
+            If the value's dtype or shape does not fit.
+        """
         value = self._tensor(value)
         return self._put(Elements.write, [index], value, value.shape, name or "tastore_write")
 
     @unconverted
     def scatter(self, indices: Any, value: Any, name: str | None = None) -> Self:
-        """Write ``value[k]`` at ``indices[k]``."""
+        """Write ``value[k]`` at ``indices[k]``.
+
+        Raises
+        ------
+        AlreadyWrittenError
+            Without `overwrite`, if an element has been written or read, or comes twice.
+        OutOfRangeError
+            If an index is negative, or past a fixed size.
+        InvalidArgumentError
+            If the value's dtype or shape does not fit, or it has not one row for each index.
+        """
         value = self._tensor(value)
         return self._put(Elements.scatter, [indices], value, _row(value), name or "tastore_scatter")
 
     @unconverted
     def unstack(self, value: Any, name: str | None = None) -> Self:
-        """Write ``value[k]`` at k."""
+        """Write ``value[k]`` at k.
+
+        Raises
+        ------
+        AlreadyWrittenError
+            Without `overwrite`, if an element has been written or read.
+        OutOfRangeError
+            If there are more rows than a fixed size.
+        InvalidArgumentError
+            If the value's dtype or shape does not fit.
+        """
         value = self._tensor(value)
         return self._put(Elements.unstack, [], value, _row(value), name or "tastore_unstack")
 
     @unconverted
     def split(self, value: Any, lengths: Any, name: str | None = None) -> Self:
-        """Cut `value` along axis 0 into one piece per element. The lengths may differ."""
+        """Cut `value` along axis 0 into one piece per element. The lengths may differ.
+
+        Raises
+        ------
+        AlreadyWrittenError
+            Without `overwrite`, if an element has been written or read.
+        InvalidArgumentError
+            If the value's dtype or shape does not fit, or the lengths do not add up to its rows.
+            Also if there are fewer lengths than elements, or more than a fixed size.
+        """
         value, lengths = self._tensor(value), _integers(lengths)
         static = tf.get_static_value(lengths)
         distinct = set() if static is None else set(static.ravel().tolist())
@@ -137,17 +188,38 @@ class TensorArray(Composite):
         return array
 
     def identity(self) -> Self:
+        """Return this array."""
         return self
 
     @unconverted
     def read(self, index: Any, name: str | None = None) -> Tensor:
-        """Return one element. An unwritten one gives zeros if `element_shape` is full."""
+        """Return one element. An unwritten one gives zeros if `element_shape` is full.
+
+        Raises
+        ------
+        OutOfRangeError
+            If the index is negative, or past the size.
+        UnwrittenError
+            If the element is unwritten, and `element_shape` is not full.
+        ClearedError
+            If an eager `read` has cleared it.
+        """
         op = Elements.read_eagerly if tf.executing_eagerly() else Elements.read
         return self._take(op, [index], self.element_shape, name or "tastore_read")
 
     @unconverted
     def gather(self, indices: Any, name: str | None = None) -> Tensor:
-        """Return the elements at `indices`, which may repeat, along a new first axis."""
+        """Return the elements at `indices`, which may repeat, along a new first axis.
+
+        Raises
+        ------
+        OutOfRangeError
+            If an index is negative, or past the size.
+        UnwrittenError, ClearedError
+            As for `read`.
+        InvalidArgumentError
+            If the elements differ in shape, or there are none and `element_shape` is not full.
+        """
         indices = _integers(indices)
         count = indices.shape if indices.shape.rank == 1 else tf.TensorShape([None])
         shape = count.concatenate(self.element_shape)
@@ -155,25 +227,53 @@ class TensorArray(Composite):
 
     @unconverted
     def stack(self, name: str | None = None) -> Tensor:
-        """`gather` all elements."""
+        """Return all elements along a new first axis.
+
+        Raises
+        ------
+        UnwrittenError, ClearedError, InvalidArgumentError
+            As for `gather`.
+        """
         shape = self._size.concatenate(self.element_shape)
         return self._take(Elements.stack, [], shape, name or "tastore_stack")
 
     @unconverted
     def concat(self, name: str | None = None) -> Tensor:
-        """Return all elements, joined along their first axis."""
+        """Return all elements, joined along their first axis.
+
+        Raises
+        ------
+        UnwrittenError, ClearedError
+            As for `read`.
+        InvalidArgumentError
+            If the elements are scalars or differ after their first axis, or there are none and
+            the rest of their shape is not known.
+        """
         known = self.element_shape
         shape = tf.TensorShape([None, *known[1:]] if known.rank else None)
         return self._take(Elements.concat, [], shape, name or "tastore_concat")
 
     @unconverted
     def size(self, name: str | None = None) -> Tensor:
-        """Count the elements, as an int32 tensor."""
+        """Count the elements, as an int32 tensor.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If the array is closed, or is not the one that the last write returned.
+        """
         results = [tf.TensorSpec([], tf.int32)]
         return run(Kernels.size, self._key, [self._stamp], results, name or "tastore_size")[0]
 
     @unconverted
     def grad(self, source: str, flow: Any = None, name: str | None = None) -> NoReturn:
+        """Refuse to make a gradient array, as TensorFlow 2 does.
+
+        Raises
+        ------
+        NotImplementedError
+            Always. It is also an `InvalidArgumentError`.
+        """
         raise UnimplementedError(
             "grad is not supported, as in TensorFlow 2. Use tf.GradientTape, or the gradient "
             "arrays of tastore.TensorArray."
@@ -183,7 +283,12 @@ class TensorArray(Composite):
     def close(self, name: str | None = None) -> Any:
         """Remove the elements, through any version of the array. Gradients can still be taken.
 
-        In a graph this needs a `scope`, and returns the op.
+        In a graph it returns the op. Closing an array again does nothing.
+
+        Raises
+        ------
+        InvalidArgumentError
+            In a traced function, if no `scope` is open.
         """
         if tf.executing_eagerly():
             return find(self._key).close()
@@ -266,6 +371,8 @@ class TensorArray(Composite):
         element_shape: Any,
         name: str,
     ) -> Self:
+        """Run an op of `Elements` that writes `value`, and return the array after it."""
+
         def kernel(kernels: Kernels, *arrays: Any) -> Any:
             return kernels.put(op, *arrays)
 
@@ -282,6 +389,7 @@ class TensorArray(Composite):
         return self._of(*array, inferred, self._key, stamp, flow, self._history)
 
     def _take(self, op: Callable[..., Any], positions: list[Any], shape: Any, name: str) -> Tensor:
+        """Run an op of `Elements` that reads a tensor of the static `shape`."""
         element_shape = as_partial_shape(self.element_shape)
 
         def kernel(kernels: Kernels, stamp: Any, *arrays: Any) -> Any:
@@ -303,7 +411,7 @@ class TensorArray(Composite):
 
 
 class TensorArraySpec(Spec):
-    """The `Spec` of this class, which that module cannot import."""
+    """The type of a `TensorArray`. It is here because `_spec` cannot import that class."""
 
     value_type = TensorArray
 

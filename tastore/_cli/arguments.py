@@ -1,4 +1,4 @@
-"""The commands' arguments and help."""
+"""The parser of the command line, with each command's arguments and help."""
 
 import argparse
 from collections.abc import Callable
@@ -6,12 +6,14 @@ from typing import NoReturn
 
 from tastore._array.assembly import COMPRESSIONS
 from tastore._array.blocks import KERNEL_DESCRIPTION
-from tastore._cli import commands, link
+from tastore._cli import commands
 from tastore._cli.terminal import complain
 from tastore._model.version import __version__
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are one line, like all the others."""
+
     def error(self, message: str) -> NoReturn:
         complain(f"{message}. See {self.prog} --help.")
         self.exit(commands.FAILED)
@@ -20,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 def new_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="tastore",
-        description="Look at, check, import, export and copy tastore arrays and records.",
+        description="Look at, check, import, export, copy and link tastore arrays and records.",
         epilog="The exit status is 0 on success, 1 for a damaged array and 2 for other errors.",
         allow_abbrev=False,
     )
@@ -99,5 +101,15 @@ def new_parser() -> argparse.ArgumentParser:
         command.add_argument(
             "--force", action="store_true", help="replace a target of the same kind"
         )
-    link.add_arguments(add("link", link.run, link.SUMMARY))
+
+    link = add("link", commands.link, "Join arrays, or records, end to end without copying.")
+    link.add_argument("parts", metavar="PART", nargs="+", help=array)
+    link.add_argument("path", metavar="PATH", help="the link: a folder or a URL")
+    if_exists = link.add_mutually_exclusive_group()
+    if_exists.add_argument(
+        "--append",
+        action="store_true",
+        help="add to the link if it is there; many hosts may do so at once",
+    )
+    if_exists.add_argument("--force", action="store_true", help="replace a link or an array")
     return parser

@@ -1,4 +1,4 @@
-"""What each command does. It returns the exit status."""
+"""The commands. Each takes its parsed arguments, and returns the exit status."""
 
 import json
 from argparse import Namespace
@@ -8,9 +8,11 @@ import numpy as np
 
 from tastore._array import blocks
 from tastore._array.blocks import Records, Stored
+from tastore._array.linked import link as link_parts
 from tastore._array.stored import copy as copy_store
 from tastore._cli.terminal import describe, say, shows_progress
-from tastore._exchange.facts import gather_facts, labelled
+from tastore._exchange.facts import gather_facts
+from tastore._exchange.summary import labelled_lines
 from tastore._model.dtypes import Array, dtype_name, is_small_float
 from tastore._model.errors import CorruptionError, InvalidArgumentError
 
@@ -23,14 +25,14 @@ def info(arguments: Namespace) -> int:
     if arguments.json:
         print(json.dumps(facts, indent=2))
     else:
-        for label, text in labelled(facts):
+        for label, text in labelled_lines(facts):
             say(f"{label:15}{text}")
     return SUCCEEDED
 
 
 def show(arguments: Namespace) -> int:
     with blocks.open_stored(arguments.path) as stored:
-        found, index = stored[arguments.index], arguments.index % max(1, len(stored))
+        found, index = stored[arguments.index], arguments.index % len(stored)
         if isinstance(stored, Records):
             say(f"record {index}")
             for name, field in stored.fields.items():
@@ -69,24 +71,21 @@ def verify(arguments: Namespace) -> int:
 
 
 def import_(arguments: Namespace) -> int:
-    from tastore._exchange.files import formats  # Parquet is slow to import.
+    # These load Parquet, which is slow.
+    from tastore._exchange.files.formats import Choices
+    from tastore._exchange.files.imports import import_file
 
-    columns, fields = arguments.column, None
-    if arguments.records:
-        if arguments.dtype is not None:
-            raise InvalidArgumentError(
-                "--dtype is for an array: each field of records keeps its column's type. Leave out "
-                "one of --dtype and --records."
-            )
-        fields = formats.Fields(columns, arguments.key)
-    elif arguments.key is not None:
+    if arguments.records and arguments.dtype is not None:
+        raise InvalidArgumentError(
+            "--dtype is for an array: each field of records keeps its column's type. Leave out one "
+            "of --dtype and --records."
+        )
+    if arguments.key is not None and not arguments.records:
         raise InvalidArgumentError("Only records have a key. Add --records, or leave out --key.")
-    choices = formats.Choices(
-        columns[-1] if columns and not fields else None, arguments.rows, arguments.torch
-    )
-    stored, notes = formats.import_file(
-        arguments.source, arguments.path, choices, fields, **_options(arguments)
-    )
+    named = arguments.column or []
+    columns = named if arguments.records else named[-1:]
+    choices = Choices(columns, arguments.records, arguments.key, arguments.rows, arguments.torch)
+    stored, notes = import_file(arguments.source, arguments.path, choices, **_options(arguments))
     with stored:
         if isinstance(stored, Records):
             count = len(stored.fields)
@@ -121,7 +120,18 @@ def copy(arguments: Namespace) -> int:
     return SUCCEEDED
 
 
+def link(arguments: Namespace) -> int:
+    if_exists = "append" if arguments.append else "replace" if arguments.force else "raise"
+    with link_parts(arguments.parts, arguments.path, if_exists=if_exists) as linked:
+        say(
+            f"{linked.path} is at version {linked.version}: size {len(linked):,}, "
+            f"parts {len(linked.parts):,}."
+        )
+    return SUCCEEDED
+
+
 def _options(arguments: Namespace) -> dict[str, Any]:
+    """Return the keywords for the options that ``import`` and ``copy`` share."""
     options: dict[str, Any] = {"if_exists": "replace" if arguments.force else "raise"}
     options["progress"] = shows_progress()
     if arguments.compression is not None:

@@ -10,6 +10,7 @@ from tastore._model.errors import TensorArrayError
 # The library's advice, and the same for the command line.
 _ADVICE = (
     (r'if_exists="replace".*', "--force."),
+    (r'if_exists="append"', "--append"),
     (r"tastore\.copy\(path, new_path, skip_damaged=True\)", "tastore copy --skip-damaged"),
     (r"with (column|dtype)=\.$", r"with --\1."),
     (r"with columns=\.$", "with --column."),
@@ -20,6 +21,7 @@ _ADVICE = (
 
 
 def say(line: str, stream: TextIO | None = None) -> None:
+    """Print a line, and escape what is not printable or not in the stream's encoding."""
     stream = stream or sys.stdout
     escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
     encoding = stream.encoding or "utf-8"
@@ -31,6 +33,7 @@ def complain(problem: BaseException | str, label: str = "error") -> None:
 
 
 def describe(problem: BaseException | str) -> str:
+    """Return the message of an error or a warning, with its advice as the command's options."""
     if isinstance(problem, OSError) and problem.strerror:
         return f"{problem.filename}: {problem.strerror}." if problem.filename else problem.strerror
     text = str(problem)

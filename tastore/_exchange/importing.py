@@ -1,4 +1,4 @@
-"""One column of a source as a new array."""
+"""Importing one column of a source as a new array."""
 
 import warnings
 from contextlib import closing
@@ -46,7 +46,7 @@ def import_array(
 
 
 def storable_attrs(attrs: dict[str, Any], where: str) -> dict[str, Any]:
-    """An attribute such as NaN is no reason to refuse the values."""
+    """Return the attrs that are valid JSON, and warn of the others, such as NaN."""
     kept: dict[str, Any] = {}
     for key, value in attrs.items():
         try:

@@ -1,4 +1,4 @@
-"""Columns of a source as new records."""
+"""Importing columns of a source as new records."""
 
 import functools
 import re
@@ -11,7 +11,7 @@ import numpy as np
 from tastore._array import assembly
 from tastore._array.blocks import Records
 from tastore._exchange.importing import storable_attrs
-from tastore._exchange.source import Options, Piece, Source, Stream, Wanted, agreed
+from tastore._exchange.source import Options, Piece, Source, Stream, Wanted, common_options
 from tastore._model.casting import convert
 from tastore._model.dtypes import STR, Array, is_small_float
 from tastore._model.errors import (
@@ -26,7 +26,7 @@ from tastore._model.indices import Block
 from tastore._model.locations import PathLike
 from tastore._rules.arguments import as_size
 
-_SAMPLE_NAME = "name"
+_FILE_NAME = "name"  # The field that holds each file's name, where a record is a file.
 _LEAVE_OUT = "name only the others with columns=."
 
 
@@ -44,21 +44,21 @@ def import_records(
 
     `overrides` may give one `compression` for all fields but the key.
     """
-    stream = _stream(source, columns)
-    options = _records_options(source, stream.options, key, overrides)
+    stream = _checked_stream(source, columns)
+    options = _create_options(source, stream.options, key, overrides)
     with (
         assembly.appending_records(path, options, if_exists) as target,
         progress_bar(progress, "Importing", stream.length) as advance,
         closing(stream.batches),  # Before the caller closes files that a thread may be reading.
     ):
         start = 0
-        for pieces, samples in stream.batches:
-            if source.has_samples and samples:
-                pieces = pieces | {_SAMPLE_NAME: Piece(len(samples), np.array(samples, object))}
+        for pieces, file_names in stream.batches:
+            if source.has_file_names and file_names:
+                pieces[_FILE_NAME] = Piece(len(file_names), np.array(file_names, object))
             is_record, values = _whole_records(pieces, options["fields"], start, source.where)
             try:
                 target.add(len(is_record), values, np.flatnonzero(is_record))
-            except AlreadyWrittenError as error:
+            except AlreadyWrittenError as error:  # Its advice is for a handle, not an import.
                 raise AlreadyWrittenError(
                     f"{str(error).partition('. To overwrite')[0].rstrip('.')}. Choose another "
                     'key, or none with key="".'
@@ -68,13 +68,14 @@ def import_records(
     return assembly.open_built_records(path)
 
 
-def _stream(source: Source, columns: Iterable[Any] | None) -> Stream:
+def _checked_stream(source: Source, columns: Iterable[Any] | None) -> Stream:
+    """Start to read these columns, and refuse those that cannot be fields."""
     names = source.choose_many(columns)
     if not names:
         raise InvalidArgumentError(f"Name at least one {source.noun} of {source.where} to import.")
-    if source.has_samples and _SAMPLE_NAME in names:
+    if source.has_file_names and _FILE_NAME in names:
         raise InvalidArgumentError(
-            f"Cannot import {source.where} as records: the field {_SAMPLE_NAME!r} holds each "
+            f"Cannot import {source.where} as records: the field {_FILE_NAME!r} holds each "
             f"file's name, but a {source.noun} is called that too. Rename it, or {_LEAVE_OUT}"
         )
     try:
@@ -87,19 +88,19 @@ def _stream(source: Source, columns: Iterable[Any] | None) -> Stream:
         advice = f" Cast it first, or {_LEAVE_OUT}"
         raise DTypeError(re.sub(r"[^.]* with dtype=\.$", advice, str(error))) from None
     if columns is None and len(source.names) > len(names):  # A later file has more than the first.
-        return _stream(source, None)
+        return _checked_stream(source, None)
     as_size(stream.length or 0, source.where)
     return stream
 
 
-def _records_options(
+def _create_options(
     source: Source, columns: Mapping[str, Options], key: str | None, overrides: Options
 ) -> Options:
     attrs = _attrs(source, columns)
-    if source.has_samples:
-        columns = {_SAMPLE_NAME: {"dtype": STR, "element_shape": ()}, **columns}
+    if source.has_file_names:
+        columns = {_FILE_NAME: {"dtype": STR, "element_shape": ()}, **columns}
     if key is None:
-        key = _SAMPLE_NAME if source.has_samples else source.shared.get("key")
+        key = _FILE_NAME if source.has_file_names else source.records_options.get("key")
         key = key if key in columns else None
     elif key == "":
         key = None
@@ -107,7 +108,9 @@ def _records_options(
         key = source.find(key) or key
     fields = {}
     for name, own in columns.items():
-        compression = overrides.get("compression", source.shared.get("compression", {}).get(name))
+        compression = overrides.get(
+            "compression", source.records_options.get("compression", {}).get(name)
+        )
         with naming_field(name):
             fields[name] = Field(
                 own["dtype"], own["element_shape"], compression=None if name == key else compression
@@ -116,9 +119,9 @@ def _records_options(
 
 
 def _attrs(source: Source, columns: Mapping[str, Options]) -> dict[str, Any]:
-    """A field has no attrs, so those that not all columns share get its name in front."""
-    common = functools.reduce(agreed, columns.values()).get("attrs", {})
-    attrs = storable_attrs(common | source.shared.get("attrs", {}), source.where)
+    """Return the records' attrs. Fields have none, so a column's own get its name in front."""
+    common = functools.reduce(common_options, columns.values()).get("attrs", {})
+    attrs = storable_attrs(common | source.records_options.get("attrs", {}), source.where)
     for name, own in columns.items():
         rest = {key: value for key, value in own.get("attrs", {}).items() if key not in common}
         rest = storable_attrs(rest, f"{name!r} in {source.where}")
@@ -132,8 +135,10 @@ def _whole_records(
     """Return a mask of the rows that have any value, and every field's values for those."""
     masks = {name: _has_value(piece) for name, piece in pieces.items()}
     is_record = np.logical_or.reduce(list(masks.values()))
-    values = {}
-    for name, piece in pieces.items() if is_record.any() else ():
+    values: dict[str, Block] = {}
+    if not is_record.any():
+        return is_record, values
+    for name, piece in pieces.items():
         values[name], field, has_value = piece.values, fields[name], masks[name][is_record]
         if has_value.all():
             continue

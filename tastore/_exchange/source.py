@@ -1,35 +1,33 @@
-"""What every import reads from: named columns, of which any set streams in aligned blocks."""
+"""The interface that every import reads from: named columns, streamed side by side in blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from tastore._model.dtypes import Array, DType, is_text
-from tastore._model.errors import InvalidArgumentError, TensorArrayError, storage_error
+from tastore._exchange.refusals import listed, no_columns_error
+from tastore._model.dtypes import Array, DType
+from tastore._model.errors import InvalidArgumentError
 from tastore._model.indices import Block
 from tastore._model.shapes import PartialShape
 
-Options = dict[str, Any]  # For `tastore.create`.
-UNNAMED = "value"  # What a column goes by if it has no name of its own.
-RECORDS_KEY = "tastore_records"  # In the metadata of an export of records.
-_LISTED_NAMES = 20
-_OBJECT_BYTES = 128  # What Python takes for each text or array, beyond its values.
+Options = dict[str, Any]  # Keywords for `tastore.create` or `records.create`.
+UNNAMED = "value"  # The name of a column that has none of its own.
+RECORDS_KEY = "tastore_records"  # Where an export's metadata holds `Source.records_options`.
 
 
 class Wanted(NamedTuple):
-    """What the user says of a column, if anything. It settles what the source leaves open."""
+    """The dtype and the element shape that the user asked a column to have, if any."""
 
     dtype: DType | None = None
     element_shape: PartialShape = None
 
 
 class Piece(NamedTuple):
-    """Consecutive elements. With `present`, only those at these positions have values."""
+    """Consecutive elements of one column, whose values have not been cast yet."""
 
     length: int
-    values: Block  # Not cast yet.
-    present: Array | None = None
+    values: Block
+    present: Array | None = None  # The positions that `values` are for, if some are null.
 
 
 class Batch(NamedTuple):
@@ -37,11 +35,13 @@ class Batch(NamedTuple):
 
     pieces: dict[str, Piece]
     # Where an element is a file: each one's path in the folder, without the extension.
-    samples: list[str] | None = None
+    file_names: list[str] | None = None
 
 
 class Stream(NamedTuple):
-    options: dict[str, Options]  # For each column, the array that suits it.
+    """Columns that are about to be read."""
+
+    options: dict[str, Options]  # For each column, those of an array that can hold it.
     length: int | None  # None if that is known only at the end.
     batches: Generator[Batch, None, None]
 
@@ -49,22 +49,22 @@ class Stream(NamedTuple):
 class Source(ABC):
     """A file, a folder or an object that has columns, datasets or tensors."""
 
-    where: str
+    where: str  # What messages call it.
     noun: str  # What its format calls a column.
-    # Each column's name, dotted if nested, with the format's own spelling, which may be "".
+    # From each column's name, dotted if nested, to the format's own spelling, which may be "".
     names: dict[str, str]
     unread_files: Iterable[str] = ()
-    has_samples = False  # Whether an element is a file, so that batches have `samples`.
+    has_file_names = False  # Whether each element is a file, which `Batch.file_names` names.
     # The `attrs` of the whole and, if it is an export of records, their `key` and each field's
     # `compression`. It is complete once `read` has been called.
-    shared: Mapping[str, Any] = {}
+    records_options: Mapping[str, Any] = {}
 
     @abstractmethod
     def read(self, wanted: Mapping[str, Wanted]) -> Stream:
         """Stream these columns, once. What their types and shapes rule out is refused now."""
 
-    def likely(self) -> list[str]:
-        """Return the columns that a user who names none could mean."""
+    def default_columns(self) -> list[str]:
+        """Return the columns that a user who names none may mean."""
         return list(self.names)
 
     def find(self, column: Any) -> str | None:
@@ -84,15 +84,15 @@ class Source(ABC):
         return list(dict.fromkeys(chosen))
 
     def choose(self, column: Any) -> str:
-        """Return the name of `column`, or without one of the only likely column."""
-        if column is None and len(likely := self.likely()) == 1:
-            return likely[0]
+        """Return the name of `column`, or of the only default column if that is None."""
+        if column is None and len(defaults := self.default_columns()) == 1:
+            return defaults[0]
         if (name := self.find(column)) is not None:
             return name
         if not self.names:
             raise InvalidArgumentError(f"Cannot import {self.where}: it has no {self.noun}s.")
         if not any(self.names.values()):
-            raise no_columns(self.where)
+            raise no_columns_error(self.where)
         problem = f"several {self.noun}s" if column is None else f"no {self.noun} {column!r}"
         raise InvalidArgumentError(
             f"Cannot import {self.where}: it has {problem}. Choose one of "
@@ -100,7 +100,7 @@ class Source(ABC):
         )
 
 
-def agreed(first: Mapping[str, Any], other: Mapping[str, Any]) -> Options:
+def common_options(first: Mapping[str, Any], other: Mapping[str, Any]) -> Options:
     """Return the options, and the attrs among them, that are the same in both."""
     shared = {key: value for key, value in first.items() if other.get(key) == value}
     attrs, others = first.get("attrs", {}), other.get("attrs", {})
@@ -108,58 +108,12 @@ def agreed(first: Mapping[str, Any], other: Mapping[str, Any]) -> Options:
     return shared
 
 
-def in_common(first: Options, other: Options) -> Options:
+def widened_options(first: Options, other: Options) -> Options:
     """Describe an array that holds two parts of a column. The caller settles its dtype."""
-    shared = agreed(first, other)
+    shared = common_options(first, other)
     one, two = first["element_shape"], other["element_shape"]
     shared["element_shape"] = None
     if one is not None and two is not None and len(one) == len(two):
         dims = zip(one, two, strict=True)
         shared["element_shape"] = tuple(dim if dim == same else None for dim, same in dims)
     return shared
-
-
-def block_bytes(block: Block) -> int:
-    """Estimate the memory that values take."""
-    if isinstance(block, list):
-        return sum(block_bytes(element) + _OBJECT_BYTES for element in block)
-    if is_text(block.dtype):
-        return sum(map(len, block.reshape(-1).tolist())) + _OBJECT_BYTES * block.size
-    return block.nbytes
-
-
-def listed(names: Iterable[str]) -> str:
-    names = list(names)
-    more = f" and {len(names) - _LISTED_NAMES:,} more" if len(names) > _LISTED_NAMES else ""
-    return ", ".join(map(repr, names[:_LISTED_NAMES])) + more
-
-
-def no_columns(where: str) -> InvalidArgumentError:
-    return InvalidArgumentError(f"Cannot import {where}: it has no columns. Leave out --column.")
-
-
-def pickled(where: str, advice: str = "") -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"Cannot import {where}: it holds pickled data, and loading that could run any code. "
-        f"{advice}If you trust it, load it yourself and save its values as plain arrays."
-    )
-
-
-@contextmanager
-def reading(where: str, kind: str) -> Iterator[None]:
-    """Name the source in whatever its library raises; for bad bytes, that can be anything.
-
-    The cause is left to the library's words: it fails alike on damage and on what it lacks.
-    """
-    try:
-        yield
-    except (TensorArrayError, MemoryError):
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno:
-            raise storage_error(error, where) from None
-        cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
-        raise InvalidArgumentError(
-            f"Cannot read {where} as {kind}: {cause}. Check that the tool which wrote it can read "
-            "it, and save it again."
-        ) from error

@@ -1,4 +1,4 @@
-"""An array, or records, as stock Zarr sees them."""
+"""Opening an array, or records, with stock Zarr."""
 
 import json
 import warnings
@@ -53,6 +53,7 @@ def to_zarr_group(records: Records) -> zarr.Group:
 
 
 def _flushed_store(stored: Stored) -> Any:
+    """Return a read-only Zarr store of the files, after a flush if the handle can make one."""
     stored.flush()
     if not blocks.is_writable(stored) and not blocks.is_flushed(stored):
         warnings.warn(

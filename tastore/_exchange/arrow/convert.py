@@ -1,4 +1,4 @@
-"""Arrays from Arrow, and records to it."""
+"""The public function that makes an array from Arrow data."""
 
 import os
 import warnings
@@ -9,9 +9,10 @@ import pyarrow as pa
 from tastore._array.blocks import Records
 from tastore._array.tensor_array import TensorArray
 from tastore._exchange.arrow.export import to_arrow
-from tastore._exchange.exporting import arrays_of, shared_options
+from tastore._exchange.exporting import arrays_of, records_options
 from tastore._exchange.importing import import_array
-from tastore._exchange.source import Source, listed
+from tastore._exchange.refusals import listed
+from tastore._exchange.source import Source
 from tastore._model.locations import PathLike
 
 
@@ -42,22 +43,30 @@ def from_arrow(
     Raises
     ------
     InvalidArgumentError
-        If a row has nested lists of different lengths, or a null inside that cannot be NaN or NaT.
+        If `data` cannot be read as Arrow, the column is absent or not clear, an option is wrong,
+        or a value does not fit the dtype or the element shape. Also if a row has nested lists of
+        different lengths, or a null inside that cannot be NaN or NaT.
+    FileExistsError
+        If `path` is taken.
+    OSError
+        If a file is missing or cannot be read, or the new array cannot be written.
+    ImportError
+        If `progress`, or a URL as `path`, needs an extra that is not installed.
     """
     source = source_of(data)
     return import_array(source, source.choose(column), path, progress=progress, **create_options)
 
 
 def records_to_arrow(records: Records, plain: bool) -> pa.RecordBatchReader:
-    return to_arrow(arrays_of(records), len(records), plain, shared_options(records))
+    return to_arrow(arrays_of(records), len(records), plain, records_options(records))
 
 
 def source_of(data: Any) -> Source:
-    """Understand whatever `from_arrow` takes."""
+    """Return the source for whatever `from_arrow` takes."""
     # Parquet is slow to import.
+    from tastore._exchange.arrow.folders import path_source
     from tastore._exchange.arrow.objects import table_of
     from tastore._exchange.arrow.table_source import TableSource
-    from tastore._exchange.files.arrow_files import path_source
 
     if not isinstance(data, str | os.PathLike):
         table = table_of(data)

@@ -1,4 +1,4 @@
-"""Empty rows of nested lists, which do not show the lengths within them.
+"""Giving a full shape to empty rows of nested lists, which do not show their inner lengths.
 
 Among rows of shape (n, 2), ``[]`` has to become (0, 2), or the elements could not be joined.
 """
@@ -6,7 +6,8 @@ Among rows of shape (n, 2), ``[]`` has to become (0, 2), or the elements could n
 import itertools
 from collections.abc import Generator, Iterator, Mapping
 
-from tastore._exchange.source import Batch, Piece, block_bytes
+from tastore._exchange.memory import block_bytes
+from tastore._exchange.source import Batch, Piece
 from tastore._model.dtypes import Array
 from tastore._model.shapes import Shape
 
@@ -28,13 +29,14 @@ def with_inner_lengths(
                 shown[name] = shape
                 unknown.remove(name)
 
+    # Look ahead for such a row, and hold back the batches before it.
     held, nbytes = [], 0
     while unknown and nbytes < _MAX_HELD_BYTES and (batch := next(batches, None)):
         learn(batch)
         held.append(batch)
         for length, values, _ in batch.pieces.values():
             nbytes += length + block_bytes(values)
-    held.reverse()
+    held.reverse()  # Each is popped, so that it is freed once it has been written.
     for batch in itertools.chain((held.pop() for _ in range(len(held))), batches):
         learn(batch)
         mended = {name: _mended(batch.pieces[name], shape) for name, shape in shown.items()}
@@ -42,6 +44,8 @@ def with_inner_lengths(
 
 
 def _mended(piece: Piece, shown: Shape) -> Piece:
+    """Give each empty element the lengths of `shown`, for the axes within its empty one."""
+
     def mend(values: Array, outer: int) -> Array:
         shape = values.shape[outer:]
         if 0 not in shape:

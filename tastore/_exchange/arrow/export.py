@@ -1,8 +1,8 @@
-"""Elements as record batches with a column of tensors or of plain lists."""
+"""Exporting elements as record batches, with columns of tensors or of plain lists."""
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ from tastore._exchange.arrow.values import (
     arrow_type,
     to_arrow_values,
 )
-from tastore._exchange.exporting import Arrays, attrs_of, bounded_indices
+from tastore._exchange.exporting import attrs_of, bounded_indices
 from tastore._exchange.source import RECORDS_KEY, Options
 from tastore._model.dtypes import Array, DType, dtype_name, is_small_float, is_text, zero_of
 from tastore._model.errors import ShapeError
@@ -28,7 +28,7 @@ from tastore._model.shapes import Shape, is_full
 
 
 def to_arrow(
-    arrays: Arrays, size: int, plain: bool, shared: Options | None = None
+    arrays: Mapping[str, TensorArray], size: int, plain: bool, shared: Options | None = None
 ) -> pa.RecordBatchReader:
     """Stream the first `size` elements of an array, or of fields. Each batch is of one commit."""
     fields = [_field(name, ta, plain) for name, ta in arrays.items()]
@@ -46,6 +46,7 @@ def to_arrow(
 
 
 def _field(name: str, ta: TensorArray, plain: bool) -> pa.Field:
+    """Choose a column's type, and note in its metadata what an import needs to undo that."""
     shape, dtype = ta.element_shape, ta.dtype
     if plain and (is_small_float(dtype) or dtype == np.float16):
         dtype = np.dtype(np.float32)
@@ -101,6 +102,7 @@ def _ranks(ta: TensorArray) -> list[int]:
 
 
 def _column(ta: TensorArray, type_: pa.DataType, present: Array, block: Block) -> pa.Array:
+    """Return a column of `type_`, which is null where `present` is False."""
     storage_type = getattr(type_, "storage_type", type_)
     if pa.types.is_struct(storage_type):
         column = _with_shapes(ta, storage_type, present, elements_of(block))
@@ -119,12 +121,12 @@ def _nested(
         type_ = type_.value_type
     sizes = np.array([getattr(level, "list_size", 0) for level in levels], np.int64)
     dims = np.tile(sizes, (len(present), 1))  # A null takes room too, in lists of a fixed size.
-    if isinstance(block, list) or not is_flat:
+    if len(block) and (isinstance(block, list) or not is_flat):
         shapes = [each.shape for each in block] if isinstance(block, list) else [block.shape[1:]]
-        for shape in set(shapes) if len(block) else ():
+        for shape in set(shapes):
             _check_rank(ta, shape, 0 if is_flat else len(levels) - len(paired))
-        if len(block):
-            dims[present] = [shape + paired for shape in shapes] if not is_flat else sizes
+        if not is_flat:
+            dims[present] = [shape + paired for shape in shapes]
     flat = _flat(block, ta.dtype)
     if type_ == pa.float32() and not paired:
         flat = flat.astype(np.float32, copy=False)
@@ -159,6 +161,7 @@ def _nested(
 def _with_shapes(
     ta: TensorArray, type_: pa.StructType, present: Array, elements: list[Array]
 ) -> pa.Array:
+    """Return a struct of each element's flat ``data`` and its ``shape``."""
     dtype, shape_type = ta.dtype, type_.field("shape").type
     rank = getattr(shape_type, "list_size", None)
     shapes = [(0,) * (rank or 0)] * len(present)

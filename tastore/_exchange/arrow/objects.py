@@ -1,4 +1,4 @@
-"""Whatever holds or streams Arrow data in this process, as a table."""
+"""Reading the Python objects that hold or stream Arrow data, each as a `Table`."""
 
 import itertools
 import sys
@@ -9,11 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tastore._array.blocks import Stored
-from tastore._exchange.arrow.layout import Path, has_shapes
+from tastore._exchange.arrow.files import table_of_parquet
+from tastore._exchange.arrow.nesting import ColumnPath, has_shapes
 from tastore._exchange.arrow.table_source import Table
 from tastore._exchange.arrow.values import VARIABLE_SHAPE_TENSOR
-from tastore._exchange.files.arrow_files import table_of_parquet
-from tastore._exchange.source import UNNAMED, reading
+from tastore._exchange.refusals import reading
+from tastore._exchange.source import UNNAMED
 from tastore._model.errors import DTypeError
 
 _HUGGING_FACE_ROWS = 256
@@ -21,7 +22,7 @@ _IN_MEMORY = "the Arrow data"
 
 
 def table_of(data: Any) -> Table:
-    """Understand whatever holds or streams Arrow data."""
+    """Return the table for anything that `from_arrow` takes, other than a path."""
     data = _without_polars_tensor_types(data)
     if isinstance(data, Stored):
         return _table_of_batches(data.to_arrow(), len(data))
@@ -81,7 +82,7 @@ def _without_polars_tensor_types(data: Any) -> Any:
 
 
 def _table_of_batches(reader: pa.RecordBatchReader, count: int | None) -> Table:
-    def batches(paths: list[Path]) -> Iterator[pa.RecordBatch]:
+    def batches(paths: list[ColumnPath]) -> Iterator[pa.RecordBatch]:
         try:
             yield from reader
         except pa.ArrowException:  # Not what the user's own generator raises.

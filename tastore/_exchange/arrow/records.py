@@ -1,4 +1,4 @@
-"""Records from Arrow."""
+"""The public function that makes records from Arrow data."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -37,9 +37,16 @@ def from_arrow(
     Raises
     ------
     InvalidArgumentError
-        For any other null, a repeated key, or a column whose type or name no field can have.
+        If `data` cannot be read as Arrow, or a column is absent or has a type or a name that no
+        field can have. Also for any other null, and for a row that is not a tensor.
+    AlreadyWrittenError
+        If a key comes twice.
     FileExistsError
-        If the path is taken.
+        If `path` is taken.
+    OSError
+        If a file is missing or cannot be read, or the new records cannot be written.
+    ImportError
+        If `progress`, or a URL as `path`, needs an extra that is not installed.
     """
     if isinstance(columns, str) or not isinstance(columns, Iterable | None):
         raise DTypeError(f"columns must be a list of names, got {columns!r:.80}.")

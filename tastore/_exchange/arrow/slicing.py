@@ -5,11 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from tastore._exchange.arrow.layout import is_list
+from tastore._exchange.arrow.nesting import is_list
 from tastore._exchange.arrow.values import numpy_dtype
+from tastore._exchange.memory import OBJECT_BYTES, rows_that_fit
 from tastore._model.indices import BLOCK_BYTES, BLOCK_ELEMENTS
-
-_TEXT_ITEM_BYTES = 64  # Each becomes a Python object.
 
 
 def bounded_slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
@@ -17,7 +16,7 @@ def bounded_slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     if len(batch) > BLOCK_ELEMENTS:
         step = BLOCK_ELEMENTS
     elif len(batch) > 1 and (nbytes := sum(map(_nbytes, batch.columns))) > BLOCK_BYTES:
-        step = max(1, len(batch) * BLOCK_BYTES // nbytes)
+        step = rows_that_fit(len(batch), nbytes)
     else:
         yield batch
         return
@@ -40,11 +39,11 @@ def _nbytes(array: pa.Array) -> int:
     if type_ in (pa.string_view(), pa.binary_view()):
         views = np.frombuffer(array.buffers()[1], np.int32, 4 * len(array), 16 * array.offset)
         valid = array.is_valid().to_numpy(zero_copy_only=False)
-        return int(views[::4][valid].sum()) + _TEXT_ITEM_BYTES * len(array)
+        return int(views[::4][valid].sum()) + OBJECT_BYTES * len(array)
     dtype = numpy_dtype(type_)
     if dtype is None or not dtype.hasobject:
         return len(array) * (8 if dtype is None else dtype.itemsize)
     if pa.types.is_dictionary(type_):  # Each use of a text is a copy of it.
         mean = array.dictionary.nbytes // max(1, len(array.dictionary))
-        return int(mean + _TEXT_ITEM_BYTES) * len(array)
-    return int(array.nbytes) + _TEXT_ITEM_BYTES * len(array)
+        return int(mean + OBJECT_BYTES) * len(array)
+    return int(array.nbytes) + OBJECT_BYTES * len(array)

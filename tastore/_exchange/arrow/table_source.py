@@ -1,4 +1,4 @@
-"""Arrow tables, one after the other, as a source."""
+"""The source for Arrow data: one table, or several end to end."""
 
 import functools
 import json
@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from tastore._exchange.arrow.column import Column
+from tastore._exchange.arrow.column import ColumnReader
 from tastore._exchange.arrow.empty_rows import with_inner_lengths
-from tastore._exchange.arrow.layout import Path, layout_of, paths_in, storage_of
+from tastore._exchange.arrow.nesting import ColumnPath, nesting_of, paths_in, storage_of
 from tastore._exchange.arrow.slicing import bounded_slices
 from tastore._exchange.arrow.values import numpy_dtype
+from tastore._exchange.refusals import reading
 from tastore._exchange.source import (
     RECORDS_KEY,
     Batch,
@@ -20,20 +21,21 @@ from tastore._exchange.source import (
     Source,
     Stream,
     Wanted,
-    agreed,
-    in_common,
-    reading,
+    common_options,
+    widened_options,
 )
 from tastore._model.dtypes import DType, dtype_name, is_small_float
 from tastore._model.errors import DTypeError, InvalidArgumentError
 
 
 class Table(NamedTuple):
+    """One file or object of Arrow data, of which no row has been read yet."""
+
     where: str
-    kind: str
+    kind: str  # What messages call its format.
     schema: pa.Schema
     row_count: int | None
-    batches: Callable[[list[Path]], Iterator[pa.RecordBatch]]  # With at least these columns.
+    batches: Callable[[list[ColumnPath]], Iterator[pa.RecordBatch]]  # With at least these columns.
     partition: Mapping[str, pa.Scalar] = {}  # Columns that its folder's name gives.
 
     def field(self, name: str) -> pa.Field:
@@ -41,9 +43,9 @@ class Table(NamedTuple):
             return pa.field(name, self.partition[name].type)
         return self.schema.field(name)
 
-    def paths(self) -> dict[str, list[Path]]:
+    def paths(self) -> dict[str, list[ColumnPath]]:
         """Return what each dotted name may mean. A column goes before a member of another."""
-        meanings: dict[str, list[Path]] = {name: [(name,)] for name in self.partition}
+        meanings: dict[str, list[ColumnPath]] = {name: [(name,)] for name in self.partition}
         for field in self.schema:
             for path in paths_in(field):
                 meanings.setdefault(".".join(path), []).append(path)
@@ -54,6 +56,8 @@ class Table(NamedTuple):
 
 
 class TableSource(Source):
+    """Tables that are joined end to end. A column may have another type in each."""
+
     noun = "column"
 
     def __init__(self, where: str, tables: Sequence[Table]) -> None:
@@ -62,8 +66,8 @@ class TableSource(Source):
         self._tables = [table for table in tables if table.row_count != 0] or tables[:1]
         self.names = {name: name for table in self._tables for name in table.paths()}
 
-    def likely(self) -> list[str]:
-        """The only column of tensors or lists wins over ids and labels beside it."""
+    def default_columns(self) -> list[str]:
+        """Prefer columns of tensors or lists to the ids and labels beside them."""
         fields: dict[str, pa.Field] = {}
         for table in self._tables:
             for field in table.schema:
@@ -78,22 +82,24 @@ class TableSource(Source):
 
     def read(self, wanted: Mapping[str, Wanted]) -> Stream:
         paths = [{name: _path(table, name) for name in wanted} for table in self._tables]
-        columns: list[dict[str, Column]] = []
+        readers: list[dict[str, ColumnReader]] = []  # For each table, by column.
         for table, own in zip(self._tables, paths, strict=True):
             with reading(table.where, table.kind):
-                columns.append(
+                readers.append(
                     {
-                        name: Column(table.field(path[0]), path[1:], table.where, wanted[name])
+                        name: ColumnReader(
+                            table.field(path[0]), path[1:], table.where, wanted[name]
+                        )
                         for name, path in own.items()
                     }
                 )
         options = {
-            name: self._options(name, [own[name] for own in columns], wanted[name].dtype)
+            name: self._options(name, [own[name] for own in readers], wanted[name].dtype)
             for name in wanted
         }
 
         def batches() -> Iterator[Batch]:
-            for table, own_paths, own in zip(self._tables, paths, columns, strict=True):
+            for table, own_paths, own in zip(self._tables, paths, readers, strict=True):
                 start = 0
                 for batch in _bounded_batches(table, list(own_paths.values())):
                     with reading(table.where, table.kind):
@@ -105,25 +111,28 @@ class TableSource(Source):
                     start += len(batch)
 
         with reading(self.where, self._tables[0].kind):
-            self.shared = functools.reduce(agreed, map(_shared_options, self._tables))
-        nested_lists = {}
+            self.records_options = functools.reduce(
+                common_options, map(_records_options, self._tables)
+            )
+        nested_lists = {}  # The columns whose empty rows hide their inner lengths.
         for name in wanted:
             shape = wanted[name].element_shape or options[name]["element_shape"] or ()
-            outermost = {axes.kind for own in columns for axes in own[name].layout.axes[:1]}
+            outermost = {axes.kind for own in readers for axes in own[name].nesting.axes[:1]}
             if len(shape) > 1 and outermost == {"list"}:
                 nested_lists[name] = shape
         counts = [table.row_count for table in self._tables]
         total = None if None in counts else sum(filter(None, counts))
         return Stream(options, total, with_inner_lengths(batches(), nested_lists))
 
-    def _options(self, name: str, columns: list[Column], dtype: DType | None) -> Options:
+    def _options(self, name: str, readers: list[ColumnReader], dtype: DType | None) -> Options:
         """Describe an array that holds the column of every table."""
-        typed = [column.options for column in columns if column.options["dtype"] is not None]
-        options = functools.reduce(in_common, typed or [column.options for column in columns])
+        typed = [reader.options for reader in readers if reader.options["dtype"] is not None]
+        untyped = [reader for reader in readers if reader.options["dtype"] is None]
+        options = functools.reduce(widened_options, typed or [reader.options for reader in untyped])
         shape = options["element_shape"]
-        if typed and shape and any(c.options["dtype"] is None and c.layout.axes for c in columns):
+        if typed and shape and any(reader.nesting.axes for reader in untyped):
             # Lists without a type are all empty.
-            options = in_common(options, options | {"element_shape": (None, *shape[1:])})
+            options = widened_options(options, options | {"element_shape": (None, *shape[1:])})
         dtypes = list(dict.fromkeys(own["dtype"] for own in typed))
         if dtype is None and (dtype := _holding_all(dtypes)) is None:
             problem = f"its parts are {' and '.join(map(dtype_name, dtypes))}"
@@ -148,7 +157,7 @@ def _holding_all(dtypes: list[DType]) -> DType | None:
     return None if widest.kind == "f" and has_wide_integers else widest
 
 
-def _shared_options(table: Table) -> Options:
+def _records_options(table: Table) -> Options:
     return dict(json.loads((table.schema.metadata or {}).get(RECORDS_KEY.encode(), "{}")))
 
 
@@ -167,10 +176,11 @@ def _is_untyped(field: pa.Field) -> bool:
 
 
 def _has_dtype(field: pa.Field) -> bool:
-    return numpy_dtype(storage_of(layout_of(field).values.type)) is not None
+    return numpy_dtype(storage_of(nesting_of(field).values.type)) is not None
 
 
-def _path(table: Table, name: str) -> Path:
+def _path(table: Table, name: str) -> ColumnPath:
+    """Return the one column, or member, that a dotted name means in this table."""
     paths = table.paths().get(name) or [(name,)] * table.schema.names.count(name)
     if not paths:
         raise InvalidArgumentError(
@@ -184,7 +194,7 @@ def _path(table: Table, name: str) -> Path:
     return paths[0]
 
 
-def _bounded_batches(table: Table, paths: list[Path]) -> Iterator[pa.RecordBatch]:
+def _bounded_batches(table: Table, paths: list[ColumnPath]) -> Iterator[pa.RecordBatch]:
     # Even if only a partition's key is wanted, some column has to count the rows.
     stored = [path for path in paths if path[0] not in table.partition]
     stored = stored or [next(paths_in(table.schema.field(0)))]

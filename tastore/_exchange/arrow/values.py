@@ -1,4 +1,4 @@
-"""Flat runs of values, between NumPy's dtypes and Arrow's types."""
+"""Converting flat runs of values between NumPy's dtypes and Arrow's types."""
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ _NAT = np.iinfo(np.int64).min
 
 
 def arrow_type(dtype: DType) -> pa.DataType:
+    """Return the type of exported values. Where Arrow lacks the dtype, they are its bits."""
     if is_text(dtype):
         return pa.string() if dtype.kind == "T" else pa.binary()
     if dtype == _DAYS:
@@ -30,7 +31,7 @@ def arrow_type(dtype: DType) -> pa.DataType:
 
 
 def added_axes(dtype: DType) -> Shape:
-    """A complex number is a last axis with its real and imaginary parts."""
+    """Return the axes that an export adds: one for a complex number's real and imaginary parts."""
     return (2,) if dtype.kind == "c" else ()
 
 

@@ -1,1 +1,1 @@
-"""Dask, in and out."""
+"""Reading an array as a Dask collection, and writing one from it."""

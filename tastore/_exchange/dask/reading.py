@@ -1,4 +1,4 @@
-"""An array as a lazy Dask collection."""
+"""Reading an array as a lazy Dask array or bag."""
 
 import math
 import uuid
@@ -8,6 +8,7 @@ import numpy as np
 
 from tastore._array import blocks
 from tastore._array.tensor_array import TensorArray
+from tastore._exchange.memory import ranges
 from tastore._model.dtypes import Array, is_text
 from tastore._model.entries import WRITTEN
 from tastore._model.errors import ShapeError
@@ -19,7 +20,7 @@ _ROW_BYTES = 64  # About what reading an element takes in memory, however small 
 
 
 class _Elements:
-    """What tasks read from: a read-only handle of its own, opened where the task runs."""
+    """The array as Dask's tasks see it. It pickles, and opens a read-only handle where they run."""
 
     def __init__(self, ta: TensorArray, shape: Shape) -> None:
         self.shape, self.ndim, self.dtype = shape, len(shape), ta.dtype
@@ -53,8 +54,7 @@ def to_dask(ta: TensorArray) -> Any:
     collections = require("dask.bag" if is_ragged else "dask.array", "dask")
     size, step = len(ta), _elements_per_task(ta)
     if is_ragged:
-        parts = [range(at, min(size, at + step)) for at in range(0, size or 1, step)]
-        bag = collections.from_sequence(parts, partition_size=1)
+        bag = collections.from_sequence(list(ranges(size, step)) or [range(0)], partition_size=1)
         return bag.map_partitions(_read_partition, _Elements(ta, (size,)))
     shape = ta.element_shape
     if not is_full(shape):
@@ -84,7 +84,7 @@ def _read_partition(parts: Any, elements: _Elements) -> Block:
 
 
 def _elements_per_task(ta: TensorArray) -> int:
-    """Fill Dask's chunk size. A power of two lines up with the shards."""
+    """Count the elements that fill Dask's chunk size, as a power of two that suits the shards."""
     from dask import config, utils
 
     budget = utils.parse_bytes(config.get("array.chunk-size", "128MiB"))

@@ -1,12 +1,13 @@
 """Computing a Dask array or bag into a new array. Each task builds whole shards by itself."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tastore._array import assembly
+from tastore._exchange.memory import ranges
 from tastore._model.casting import to_numpy
 from tastore._model.dtypes import as_dtype, dtype_name
 from tastore._model.errors import DTypeError, InvalidArgumentError, ShapeError
@@ -17,7 +18,7 @@ from tastore._rules.arguments import as_size
 
 
 class _Partition(NamedTuple):
-    """What the client learns of a bag's partition."""
+    """A summary of one partition of a bag, which the client gets in place of its values."""
 
     length: int
     dtypes: set[str]
@@ -25,7 +26,7 @@ class _Partition(NamedTuple):
 
 
 class _Writer:
-    """What every task is given. Dask would look inside a tuple or a dataclass."""
+    """The functions that tasks run. It is a plain class, since Dask looks inside a dataclass."""
 
     def __init__(self, shards: assembly.ShardWriter, where: str) -> None:
         self._shards, self._where = shards, where
@@ -49,6 +50,7 @@ def write_collection(
     storage_options: StorageOptions,
     options: dict[str, Any],
 ) -> None:
+    """Do the work of `tastore.from_dask`, but for opening the result."""
     arrays, bags = require("dask.array", "dask"), require("dask.bag", "dask")
     where = location_of(path)
     assembly.check_options(where, options)
@@ -83,6 +85,8 @@ def _array_options(array: Any, where: str) -> dict[str, Any]:
 
 
 class _ArrayPlan:
+    """The size of a Dask array, and the tasks that write it."""
+
     def __init__(self, array: Any, options: dict[str, Any]) -> None:
         # On a copy, since this changes the array that it is called on.
         self._array = array.copy().compute_chunk_sizes() if np.isnan(array.shape[0]) else array
@@ -97,17 +101,18 @@ class _ArrayPlan:
         # Several shards to a task, where the chunks already hold that many whole elements.
         is_whole = all(count == 1 for count in array.numblocks[1:])
         step = per_shard * max(1, is_whole * max(array.chunks[0]) // per_shard)
-        blocks = array.rechunk((step, *[-1] * (array.ndim - 1)), method="tasks")
+        chunks = (step, *[-1] * (array.ndim - 1))
+        blocks = array.rechunk(chunks, method="tasks")
         if 0 in array.shape:  # Dask leaves the chunks of an empty array as they are.
-            blocks = require("dask.array", "dask").empty(
-                array.shape, dtype=array.dtype, chunks=(step, *[-1] * (array.ndim - 1))
-            )
+            blocks = require("dask.array", "dask").empty_like(array, chunks=chunks)
         write = delayed(writer.write_block)
-        for indices, block in zip(_ranges(self.count, step), blocks.to_delayed().flat, strict=True):
+        for indices, block in zip(ranges(self.count, step), blocks.to_delayed().flat, strict=True):
             yield write(indices, block)
 
 
 class _BagPlan:
+    """The size and dtype of a bag, found by computing it once, and the tasks that write it."""
+
     def __init__(self, bag: Any, where: str, options: dict[str, Any]) -> None:
         from dask.base import compute
         from dask.delayed import delayed
@@ -115,8 +120,8 @@ class _BagPlan:
         self._where = where
         # A partition may be an iterator, which only one of the tasks that share it would see.
         self._parts = bag.map_partitions(list).to_delayed()
-        survey, infers = delayed(_survey), "dtype" not in options
-        found = compute(*(survey(part, where, infers) for part in self._parts))  # type: ignore[no-untyped-call]
+        summarize, infers = delayed(_summarize), "dtype" not in options
+        found = compute(*(summarize(part, where, infers) for part in self._parts))  # type: ignore[no-untyped-call]
         self._lengths = [partition.length for partition in found]
         self.count = sum(self._lengths)
         self.first_shape = next((one.first_shape for one in found if one.length), None)
@@ -134,7 +139,7 @@ class _BagPlan:
         from dask.delayed import delayed
 
         cut, write = delayed(_cut), delayed(writer.write_items)
-        pieces: list[list[Any]] = [[] for _ in _ranges(self.count, per_shard)]
+        pieces: list[list[Any]] = [[] for _ in ranges(self.count, per_shard)]
         start = 0
         for part, length in zip(self._parts, self._lengths, strict=True):
             stop = start + length
@@ -142,11 +147,12 @@ class _BagPlan:
                 first = shard * per_shard - start
                 pieces[shard].append(cut(part, length, first, first + per_shard, self._where))
             start = stop
-        for indices, members in zip(_ranges(self.count, per_shard), pieces, strict=True):
+        for indices, members in zip(ranges(self.count, per_shard), pieces, strict=True):
             yield write(indices, *members)
 
 
-def _survey(items: list[Any], where: str, infers: bool) -> _Partition:
+def _summarize(items: list[Any], where: str, infers: bool) -> _Partition:
+    """Look at every item if the import `infers` its dtype, and otherwise only at the first."""
     dtypes, shapes = set(), []
     for item in items if infers else islice(items, 1):
         try:
@@ -172,12 +178,8 @@ def _miscounted(where: str, found: int, expected: int) -> InvalidArgumentError:
     )
 
 
-def _ranges(count: int, step: int) -> Iterable[range]:
-    return (range(start, min(count, start + step)) for start in range(0, count, step))
-
-
 def _sized_options(plan: _ArrayPlan | _BagPlan, where: str) -> dict[str, Any]:
-    """Like `create`, the array grows unless it is given a size."""
+    """Return the options with a size. As in `create`, the array grows unless one was given."""
     options = dict(plan.options)
     if options.get("dynamic_size") is None:
         options["dynamic_size"] = options.get("size") is None
@@ -196,7 +198,7 @@ def _run(tasks: Sequence[Any], advance: Advance) -> None:
     from dask.callbacks import Callback
 
     client: Any = getattr(get_scheduler(), "__self__", None)  # type: ignore[no-untyped-call]
-    if not hasattr(client, "cancel"):
+    if not hasattr(client, "cancel"):  # It is a local scheduler.
         keys = {task.key for task in tasks}
         with Callback(posttask=lambda key, count, *_: key in keys and advance(count)):  # type: ignore[no-untyped-call]
             compute(*tasks)  # type: ignore[no-untyped-call]

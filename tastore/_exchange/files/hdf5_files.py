@@ -1,4 +1,4 @@
-"""HDF5 files, in."""
+"""Reading HDF5 files, through h5py."""
 
 import functools
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from tastore._exchange.files.tensors import Contents, Format, Key, Tensor
+from tastore._exchange.files.tensors import Contents, Format, Rows, Tensor
 from tastore._model.dtypes import BYTES, STR, DType
 from tastore._model.errors import DTypeError
 from tastore._model.extras import require
@@ -19,6 +19,7 @@ _MAGIC_OFFSETS = (0, *(2**power for power in range(9, 25)))
 
 
 def is_hdf5(stream: IO[bytes]) -> bool:
+    """Look for the magic without h5py, so that the error can name that extra if it is absent."""
     return any(stream.seek(at) == at and stream.read(8) == _MAGIC for at in _MAGIC_OFFSETS)
 
 
@@ -34,7 +35,7 @@ def _open(file: str, opened: ExitStack) -> Contents:
             if isinstance(node := root.get(name), h5py.Dataset) and node.shape is not None
             for path in _members(node.dtype)
         },
-        shared={"attrs": _attrs(root)},
+        records_options={"attrs": _attrs(root)},
     )
 
 
@@ -62,8 +63,8 @@ def _tensor(root: Any, name: str, path: tuple[str, ...], opened: ExitStack) -> T
                 "values of variable length. Write them little-endian."
             )
 
-    def read(key: Key) -> Block:
-        values = (dataset.fields(list(path[:1])) if path else dataset)[key]
+    def read(rows: Rows) -> Block:
+        values = (dataset.fields(list(path[:1])) if path else dataset)[rows]
         for member in path:
             values = values[member]
         if varying is None or values.dtype != object:
@@ -79,6 +80,7 @@ def _attrs(node: Any) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    """Return an attribute in Python's own types, with bytes as text."""
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]

@@ -1,4 +1,4 @@
-"""One array in NumPy's format, read and written as a stream."""
+"""Reading and writing one array in NumPy's format as a stream, which ``np.load`` cannot do."""
 
 import math
 import mmap
@@ -12,8 +12,9 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from tastore._exchange.files.tensors import Key, Tensor
-from tastore._exchange.source import pickled
+from tastore._exchange.files.tensors import Rows, Tensor
+from tastore._exchange.memory import arrays_in
+from tastore._exchange.refusals import pickled_error
 from tastore._model.dtypes import SMALL_FLOATS, Array, DType, is_small_float, is_text
 from tastore._model.errors import DTypeError, InvalidArgumentError
 from tastore._model.indices import BLOCK_BYTES, Block
@@ -39,14 +40,14 @@ class _Header:
 def open_tensor(stream: IO[bytes], size: int, where: str, opened: ExitStack) -> Tensor:
     """Read the header of a file of `size` bytes."""
     if stream.read(2) in PICKLE_MAGICS:
-        raise pickled(where)
+        raise pickled_error(where)
     stream.seek(0)
     is_first_version, header = npy.read_magic(stream) == (1, 0), _Header(stream)
     read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
     shape, fortran_order, dtype = read_header(header)
     dtype = SMALL_FLOATS["float8_e5m2"] if header.is_e5m2 else dtype
     if dtype.hasobject:
-        raise pickled(where)
+        raise pickled_error(where)
     needed, held = math.prod(shape) * dtype.itemsize, size - stream.tell()
     if min(shape, default=0) < 0 or held < needed:
         raise InvalidArgumentError(
@@ -66,21 +67,22 @@ def open_tensor(stream: IO[bytes], size: int, where: str, opened: ExitStack) -> 
         band = max(1, _TILE_BYTES * shape[0] // needed)
         return Tensor(shape, dtype, _fortran_reader(stream, shape, dtype, opened), band)
 
-    def read(key: Key) -> Array:
-        return _read(stream, shape if key is ... else (key.stop - key.start, *shape[1:]), dtype)
+    def read(rows: Rows) -> Array:
+        return _read(stream, shape if rows is ... else (rows.stop - rows.start, *shape[1:]), dtype)
 
     return Tensor(shape, dtype, read)
 
 
 def _fortran_reader(
     stream: IO[bytes], shape: Shape, dtype: DType, opened: ExitStack
-) -> Callable[[Key], Array]:
+) -> Callable[[Rows], Array]:
+    """Return a function that reads rows of an array in Fortran order, through a memory map."""
     data: mmap.mmap | None = None
     start = stream.tell()
 
-    def read(key: Key) -> Array:
+    def read(rows: Rows) -> Array:
         nonlocal data, start
-        if key is ... or key.stop - key.start == shape[0]:
+        if rows is ... or rows.stop - rows.start == shape[0]:
             return _read(stream, shape[::-1], dtype).T
         if data is None:
             file = stream
@@ -90,11 +92,11 @@ def _fortran_reader(
                 file.flush()
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         columns = np.ndarray((math.prod(shape[1:]), shape[0]), dtype, data, start)
-        band = np.empty((len(columns), key.stop - key.start), dtype)
+        band = np.empty((len(columns), rows.stop - rows.start), dtype)
         # A few columns at a time: the rows lie all over the file, and its pages would stay.
         step = max(1, _TILE_BYTES // columns[0].nbytes)
         for first in range(0, len(columns), step):
-            band[first : first + step] = columns[first : first + step, key]
+            band[first : first + step] = columns[first : first + step, rows]
             data.madvise(mmap.MADV_DONTNEED)
         return band.reshape(*shape[:0:-1], -1).T
 
@@ -120,7 +122,7 @@ def file_dtype(dtype: DType, blocks: Iterable[Block], where: str) -> DType:
         return dtype
     longest = 1
     for block in blocks:
-        for part in block if isinstance(block, list) else [block]:
+        for part in arrays_in(block):
             items = part.reshape(-1).tolist()
             if any(item[-1:] in ("\0", b"\0") for item in items):
                 raise DTypeError(
@@ -136,7 +138,7 @@ def write(stream: IO[bytes], shape: Shape, dtype: DType, blocks: Iterable[Block]
     npy.write_array_header_1_0(stream, header)
     step = max(1, BLOCK_BYTES // dtype.itemsize)  # Padded text can be far larger than its source.
     for block in blocks:
-        for part in block if isinstance(block, list) else [block]:
+        for part in arrays_in(block):
             flat = part.reshape(-1)
             for start in range(0, len(flat), step):
                 stream.write(flat[start : start + step].astype(dtype, copy=False).tobytes())

@@ -1,20 +1,20 @@
-"""NumPy's files: ``.npy``, ``.npz`` and folders of ``.npy``."""
+"""Reading and writing NumPy's files: ``.npy``, ``.npz`` and folders of ``.npy``."""
 
 import functools
 import os
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from tastore._array import blocks
 from tastore._array.tensor_array import TensorArray
-from tastore._exchange.exporting import check_complete, common_shape, value_blocks
+from tastore._exchange.exporting import bounded_indices, check_complete, common_shape
 from tastore._exchange.files import npy_format
-from tastore._exchange.files.folders import natural_key
 from tastore._exchange.files.tensors import Contents, Format, Tensor
+from tastore._exchange.folders import natural_key
 from tastore._model.dtypes import Array
 from tastore._model.extras import Advance
 from tastore._model.indices import Block, elements_of
@@ -25,7 +25,7 @@ _ELEMENTS_MARK = b"tastore: one member for each element"
 
 
 def is_npy_name(name: str) -> bool:
-    """Hidden files are left out: macOS puts a ``._name.npy`` beside each file."""
+    """Tell a ``.npy`` file that is not hidden: macOS puts a ``._name.npy`` beside each file."""
     return name.lower().endswith(".npy") and not PurePosixPath(name).name.startswith(".")
 
 
@@ -44,7 +44,7 @@ def _open_npy(file: str, opened: ExitStack) -> Contents:
 
 
 def _open_npz(file: str, opened: ExitStack) -> Contents:
-    """Numbered members, as ``np.savez(file, *arrays)`` makes, are elements."""
+    """Open an archive. Numbered members, as ``np.savez(file, *arrays)`` makes, are elements."""
     archive = opened.enter_context(zipfile.ZipFile(file))
 
     def tensor(entry: zipfile.ZipInfo, opened: ExitStack) -> Tensor:
@@ -90,8 +90,10 @@ def export_folder(ta: TensorArray, size: int, target: Path, advance: Advance) ->
 
 def _write_stacked(ta: TensorArray, size: int, stream: IO[bytes], advance: Advance) -> None:
     shape = (size, *common_shape(ta, size))
-    dtype = npy_format.file_dtype(ta.dtype, value_blocks(ta, size), blocks.name_of(ta))
-    npy_format.write(stream, shape, dtype, _counted(value_blocks(ta, size), advance))
+    dtype = npy_format.file_dtype(
+        ta.dtype, _blocks(ta, size, lambda count: None), blocks.name_of(ta)
+    )
+    npy_format.write(stream, shape, dtype, _blocks(ta, size, advance))
 
 
 def _write_element(ta: TensorArray, element: Array, stream: IO[bytes]) -> None:
@@ -101,11 +103,11 @@ def _write_element(ta: TensorArray, element: Array, stream: IO[bytes]) -> None:
 
 def _elements(ta: TensorArray, size: int, advance: Advance) -> Iterator[Array]:
     check_complete(ta, size)
-    for block in _counted(value_blocks(ta, size), advance):
+    for block in _blocks(ta, size, advance):
         yield from elements_of(block)
 
 
-def _counted(source: Iterable[Block], advance: Advance) -> Iterator[Block]:
-    for block in source:
-        yield block
-        advance(len(block))
+def _blocks(ta: TensorArray, size: int, advance: Advance) -> Iterator[Block]:
+    for indices in bounded_indices([ta], size):
+        yield blocks.read_block(ta, indices)
+        advance(len(indices))

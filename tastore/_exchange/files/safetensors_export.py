@@ -1,4 +1,4 @@
-"""safetensors files, out. The library's own writer needs all the values in memory."""
+"""Writing safetensors files as a stream. The library's own writer needs all values in memory."""
 
 import hashlib
 import json
@@ -14,6 +14,7 @@ from tastore._array.blocks import Records, Stored
 from tastore._array.tensor_array import TensorArray
 from tastore._exchange import exporting
 from tastore._exchange.files.safetensors_files import CODES, OWN_KEY
+from tastore._exchange.memory import arrays_in
 from tastore._exchange.source import RECORDS_KEY
 from tastore._model.dtypes import dtype_name
 from tastore._model.errors import DTypeError, InvalidArgumentError
@@ -24,8 +25,8 @@ from tastore._model.shapes import Shape
 _MAX_HEADER_BYTES = 100_000_000  # The library reads no more.
 
 
-class _Column:
-    """The stretch of the file for an array or a field: one tensor, or one for each element."""
+class _Section:
+    """The part of the file for an array or a field: one tensor, or one for each element."""
 
     def __init__(self, name: str, ta: TensorArray, size: int, of_records: bool) -> None:
         if dtype_name(ta.dtype) not in CODES:
@@ -37,6 +38,7 @@ class _Column:
         self.name, self.ta, self._size = name, ta, size
         self.is_ragged = ta.layout == "ragged" and (size > 0 or of_records)
         self.position = 0  # Of its next value, from the end of the header.
+        # Digests of the shapes in the header and of those written, to notice a change between them.
         self._declared, self._written = hashlib.blake2b(), hashlib.blake2b()
 
     def description(self) -> dict[str, object]:
@@ -58,7 +60,7 @@ class _Column:
 
     def write(self, stream: IO[bytes], start: int, block: Block) -> None:
         stream.seek(start + self.position)
-        for part in block if isinstance(block, list) else [block]:
+        for part in arrays_in(block):
             self.position += stream.write(part.reshape(-1).view(np.uint8).data)
             if self.is_ragged:
                 self._written.update(repr(part.shape).encode())
@@ -68,37 +70,37 @@ class _Column:
 
 
 def export_safetensors(stored: Stored, size: int, target: Path, advance: Advance) -> None:
-    """Write the header, and then each block, from one commit, into every column's stretch."""
+    """Write the header, and then each block, from one commit, into every section."""
     arrays, of_records = exporting.arrays_of(stored), isinstance(stored, Records)
-    columns = [_Column(name, ta, size, of_records) for name, ta in arrays.items()]
-    _check_names(columns)
+    sections = [_Section(name, ta, size, of_records) for name, ta in arrays.items()]
+    _check_names(sections)
     with target.open("wb") as stream:
-        start = _write_header(stream, _header(stored, columns), size)
+        start = _write_header(stream, _header(stored, sections), size)
         for indices in exporting.bounded_indices(arrays.values(), size):
             read = blocks.read_present(arrays.values(), indices)
-            for column, (present, block) in zip(columns, read, strict=True):
+            for section, (present, block) in zip(sections, read, strict=True):
                 if not present.all():
-                    raise _changed_meanwhile(column, "was cleared")
-                column.write(stream, start, block)
+                    raise _changed_meanwhile(section, "was cleared")
+                section.write(stream, start, block)
             advance(len(indices))
-    for column in columns:
-        if not column.is_as_declared():
-            raise _changed_meanwhile(column, "changed its shape")
+    for section in sections:
+        if not section.is_as_declared():
+            raise _changed_meanwhile(section, "changed its shape")
 
 
-def _check_names(columns: list[_Column]) -> None:
-    ragged = {column.name for column in columns if column.is_ragged}
-    for column in columns:
-        outer, _, last = column.name.rpartition(".")
+def _check_names(sections: list[_Section]) -> None:
+    ragged = {section.name for section in sections if section.is_ragged}
+    for section in sections:
+        outer, _, last = section.name.rpartition(".")
         if outer in ragged and last.isdigit():
             raise InvalidArgumentError(
-                f"Cannot export {blocks.name_of(column.ta)} as safetensors: an element of the "
+                f"Cannot export {blocks.name_of(section.ta)} as safetensors: an element of the "
                 f"field {outer!r} has that name there. Export it as .parquet or .arrow."
             )
 
 
 def _write_header(stream: IO[bytes], parts: Iterator[str], size: int) -> int:
-    """Return where the values start."""
+    """Write the header with its length, and return where the values start."""
     length = 0
     stream.seek(8)
     for text in parts:
@@ -114,17 +116,17 @@ def _write_header(stream: IO[bytes], parts: Iterator[str], size: int) -> int:
     return length + stream.write(length.to_bytes(8, "little"))
 
 
-def _header(stored: Stored, columns: list[_Column]) -> Iterator[str]:
-    """Yield the JSON in parts, and give each column its position."""
-    metadata = {OWN_KEY: json.dumps({column.name: column.description() for column in columns})}
-    if shared := exporting.shared_options(stored):
-        metadata[RECORDS_KEY] = json.dumps(shared)
+def _header(stored: Stored, sections: list[_Section]) -> Iterator[str]:
+    """Yield the JSON in parts, and give each section its position."""
+    metadata = {OWN_KEY: json.dumps({section.name: section.description() for section in sections})}
+    if options := exporting.records_options(stored):
+        metadata[RECORDS_KEY] = json.dumps(options)
     yield '{"__metadata__":' + json.dumps(metadata)
     stop = 0
     # The widest first, so that every tensor is aligned.
-    for column in sorted(columns, key=lambda column: -column.ta.dtype.itemsize):
-        column.position, dtype = stop, column.ta.dtype
-        for key, shape in column.tensors():
+    for section in sorted(sections, key=lambda section: -section.ta.dtype.itemsize):
+        section.position, dtype = stop, section.ta.dtype
+        for key, shape in section.tensors():
             start, stop = stop, stop + math.prod(shape) * dtype.itemsize
             entry = {
                 "dtype": CODES[dtype_name(dtype)],
@@ -135,8 +137,8 @@ def _header(stored: Stored, columns: list[_Column]) -> Iterator[str]:
     yield "}"
 
 
-def _changed_meanwhile(column: _Column, change: str) -> InvalidArgumentError:
+def _changed_meanwhile(section: _Section, change: str) -> InvalidArgumentError:
     return InvalidArgumentError(
-        f"Cannot export {blocks.name_of(column.ta)} as safetensors: an element {change} "
+        f"Cannot export {blocks.name_of(section.ta)} as safetensors: an element {change} "
         "meanwhile. Export it again."
     )

@@ -1,4 +1,4 @@
-"""safetensors files, in."""
+"""Reading safetensors files, through their library."""
 
 import functools
 import json
@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from tastore._exchange.files.tensors import Contents, Format, Key, Remapped, Tensor, rows_tensor
+from tastore._exchange.files.tensors import Contents, Format, RenewedMap, Rows, Tensor, rows_tensor
 from tastore._exchange.source import RECORDS_KEY
 from tastore._model.casting import to_numpy
 from tastore._model.dtypes import Array, as_dtype
@@ -34,19 +34,21 @@ OWN_KEY = "tastore"  # In the metadata: each array's attrs, and which arrays are
 
 
 def is_safetensors(head: bytes) -> bool:
-    """It has no magic, but starts with the small 64-bit length of a JSON object."""
+    """Tell it by the small 64-bit length of a JSON object at its start; it has no magic."""
     return head[4:9] == b"\0\0\0\0{"
 
 
 def _open(file: str, opened: ExitStack) -> Contents:
     safe_open = require("safetensors", "safetensors").safe_open
-    maps = functools.cache(lambda framework: Remapped(lambda: safe_open(file, framework)))
+    maps = functools.cache(lambda framework: RenewedMap(lambda: safe_open(file, framework)))
     metadata, names = maps("np").get().metadata() or {}, maps("np").get().keys()
-    own = json.loads(metadata.pop(OWN_KEY, "{}"))
-    shared = json.loads(metadata.pop(RECORDS_KEY, "{}"))
+    attrs = dict(sorted(metadata.items()))
+    own = json.loads(attrs.pop(OWN_KEY, "{}"))
+    records_options = json.loads(attrs.pop(RECORDS_KEY, "{}"))
+    # tastore exports a ragged array as the tensors name.0, name.1 and so on.
     ragged = [name for name, facts in own.items() if facts["ragged"]]
     numbered = [f"{ragged[0]}.{index}" for index in range(len(names))] if ragged else []
-    are_elements = bool(names) and not shared and set(numbered) == set(names)
+    are_elements = bool(names) and not records_options and set(numbered) == set(names)
 
     def tensor(name: str, opened: ExitStack) -> Tensor:
         found = maps("np").get().get_slice(name)
@@ -61,32 +63,33 @@ def _open(file: str, opened: ExitStack) -> Contents:
             require("torch", "torch")
             framework = "pt"
 
-        def read(key: Key) -> Array:
-            wanted = shape if key is ... else (key.stop - key.start, *shape[1:])
+        def read(rows: Rows) -> Array:
+            wanted = shape if rows is ... else (rows.stop - rows.start, *shape[1:])
             if 0 in wanted:  # The library refuses to slice an empty axis.
                 return np.empty(wanted, dtype)
             source = maps(framework).get(math.prod(wanted) * dtype.itemsize)
-            return to_numpy(source.get_tensor(name) if key is ... else source.get_slice(name)[key])
+            return to_numpy(
+                source.get_tensor(name) if rows is ... else source.get_slice(name)[rows]
+            )
 
-        attrs = own.get(ragged[0] if are_elements else name, {}).get("attrs", {})
-        return Tensor(shape, dtype, read, attrs=dict(sorted(metadata.items())) | attrs)
+        exported = own.get(ragged[0] if are_elements else name, {})
+        return Tensor(shape, dtype, read, attrs=attrs | exported.get("attrs", {}))
 
     def ragged_field(name: str, opened: ExitStack) -> Tensor:
         def read(indices: range) -> Block:
             return [np.asarray(tensor(f"{name}.{at}", opened).read(...)) for at in indices]
 
         shape, dtype = as_partial_shape(own[name]["element_shape"]), as_dtype(own[name]["dtype"])
-        rows = rows_tensor(own[name]["size"], shape, dtype, read)
-        return rows._replace(attrs=dict(sorted(metadata.items())))
+        return rows_tensor(own[name]["size"], shape, dtype, read, attrs)
 
-    if shared:  # Records, in which a ragged field is one column and not many.
+    if records_options:  # Records, in which a ragged field is one column and not many.
         readers = {name: ragged_field if name in ragged else tensor for name in own}
         others = [name for name in names if name.rpartition(".")[0] not in ragged]
         readers = readers | dict.fromkeys(others, tensor)
     else:
         readers = dict.fromkeys(numbered if are_elements else names, tensor)
     tensors = {name: functools.partial(reader, name) for name, reader in readers.items()}
-    return Contents(tensors, are_elements, shared)
+    return Contents(tensors, are_elements, records_options)
 
 
 SAFETENSORS = Format("safetensors", "tensor", _open)

@@ -1,4 +1,4 @@
-"""tastore's own arrays and fields, met in a Zarr group or a zip archive.
+"""Reading tastore's own arrays and fields where an import meets them in a Zarr group or a zip.
 
 As plain Zarr they would be only the last flush, with zeros for holes and bytes for tensors.
 """
@@ -19,14 +19,14 @@ _MARK = "attrs.arrow"
 
 
 class StoredNodes:
-    """Opens such nodes with tastore. What it has unzipped for that stays until `kept` closes."""
+    """An opener of such nodes. What it has to unzip for that stays until `kept` closes."""
 
     def __init__(self, kept: ExitStack) -> None:
         self._kept = kept
         self._unzipped: dict[str, Path] = {}
 
     def tensor(self, node: Path | zipfile.Path, opened: ExitStack) -> Tensor | None:
-        """Return None for an array that is plain Zarr."""
+        """Open a node with tastore, or return None if it is plain Zarr."""
         parent = cast(Path | zipfile.Path, node.parent)
         if (node / _MARK).is_file():
             location = self._on_disk(node)
@@ -48,7 +48,7 @@ class StoredNodes:
                 "into zeros. Import its own folder, unzipped."
             ) from None
         read = functools.partial(blocks.read_block, ta)
-        return rows_tensor(size, ta.element_shape, ta.dtype, read)._replace(attrs=attrs_of(ta))
+        return rows_tensor(size, ta.element_shape, ta.dtype, read, attrs_of(ta))
 
     def _on_disk(self, node: Path | zipfile.Path) -> Path:
         if isinstance(node, Path):

@@ -1,17 +1,19 @@
-"""Files of named arrays as a source: an element is a whole file's array, or one row of it."""
+"""The source for files of named arrays. An element is a whole array, or one row of it."""
 
 import functools
 import itertools
-import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
-from tastore._exchange.files.tensors import Contents, Format, Key, Tensor
+from tastore._exchange.files.tensor_rows import row_batches, row_count
+from tastore._exchange.files.tensors import Contents, Format, Rows, Tensor
+from tastore._exchange.memory import block_bytes
+from tastore._exchange.refusals import listed, reading
 from tastore._exchange.source import (
     UNNAMED,
     Batch,
@@ -20,23 +22,20 @@ from tastore._exchange.source import (
     Source,
     Stream,
     Wanted,
-    agreed,
-    block_bytes,
-    in_common,
-    listed,
-    reading,
+    common_options,
+    widened_options,
 )
 from tastore._model.casting import check_element_bytes
-from tastore._model.dtypes import DType, as_dtype, dtype_name, is_small_float, is_text
+from tastore._model.dtypes import Array, DType, as_dtype, dtype_name, is_small_float
 from tastore._model.errors import DTypeError, InvalidArgumentError, ShapeError
 from tastore._model.indices import BLOCK_BYTES, BLOCK_ELEMENTS, Block
 
-_MAX_READ_BYTES = 64 * 2**20
-
 
 class _Part(NamedTuple):
+    """One file of a folder, one array of a list, or the only file."""
+
     where: str
-    sample: str
+    name: str  # For a file of a folder, its path there without the extension.
     open: Callable[[ExitStack], Contents]
 
 
@@ -47,7 +46,7 @@ def folder_source(folder: str, files: Sequence[str], format_: Format, rows: bool
         path = os.path.join(folder, file)
         parts.append(_Part(path, os.path.splitext(file)[0], functools.partial(format_.open, path)))
     source = _TensorSource(folder, format_, parts, rows)
-    source.has_samples = not rows
+    source.has_file_names = not rows
     return source
 
 
@@ -61,8 +60,8 @@ def file_source(
     with reading(file, format_.kind):
         contents = format_.open(file, opened)
 
-    def part(where: str, sample: str, own: Contents) -> _Part:
-        return _Part(where, sample, lambda _: own)
+    def part(where: str, own: Contents) -> _Part:
+        return _Part(where, "", lambda _: own)
 
     tensors = contents.tensors
     members = list(tensors) if column is None and contents.are_elements else []
@@ -70,28 +69,30 @@ def file_source(
         numbered = (f"{column}.{index}" for index in itertools.count())
         members = list(itertools.takewhile(tensors.__contains__, numbered))
     if not members:
-        return _TensorSource(file, format_, [part(file, "", contents)], rows=True)
-    parts = [
-        part(f"{name} in {file}", name, Contents({column or "": tensors[name]})) for name in members
-    ]
+        return _TensorSource(file, format_, [part(file, contents)], rows=True)
+    parts = [part(f"{name} in {file}", Contents({column or "": tensors[name]})) for name in members]
     source = _TensorSource(file, format_, parts, rows)
     source.names |= {name: name for name in sorted(tensors.keys() - members)}
     return source
 
 
 class _TensorSource(Source):
+    """Parts joined end to end. Each gives one element or, with `rows`, one for each row."""
+
     def __init__(self, where: str, format_: Format, parts: Sequence[_Part], rows: bool) -> None:
         self.where, self.noun, self.names = where, format_.noun, {}
         self._kind, self._parts, self._by_rows = format_.kind, parts, rows
-        with self._opened(parts[0], {}):
+        with self._opened(parts[0], {}):  # For its names.
             pass
 
     @contextmanager
     def _opened(self, part: _Part, wanted: Mapping[str, Wanted]) -> Iterator[dict[str, Tensor]]:
         """Open these tensors of a part, and learn the names of its others."""
         with reading(part.where, self._kind), ExitStack() as stack:
-            found, _, shared = part.open(stack)
-            self.shared = shared if part is self._parts[0] else agreed(self.shared, shared)
+            found, _, options = part.open(stack)
+            if part is not self._parts[0]:
+                options = common_options(self.records_options, options)
+            self.records_options = options
             for own in found:
                 dotted = own.replace("/", ".") or UNNAMED
                 self.names.setdefault(own if own and dotted in found else dotted, own)
@@ -111,58 +112,41 @@ class _TensorSource(Source):
         length = 0
         for part in self._parts:
             with self._opened(part, wanted) as tensors:
-                length += _row_count(tensors, part.where) if self._by_rows else 1
+                length += row_count(tensors, part.where) if self._by_rows else 1
             for name, tensor in tensors.items():
                 dtype = wanted[name].dtype or tensor.dtype
                 shape = tensor.shape[1:] if self._by_rows else tensor.shape
-                own = {"dtype": dtype, "element_shape": shape, "attrs": dict(tensor.attrs)}
-                own |= {"element_shape": None} if tensor.has_any_rank else {}
+                declared = None if tensor.has_any_rank else shape
+                own = {"dtype": dtype, "element_shape": declared, "attrs": dict(tensor.attrs)}
                 if (first := options.setdefault(name, own)["dtype"]) != dtype:
                     raise DTypeError(
                         f"Cannot import {part.where} with {self._parts[0].where}: it is "
                         f"{dtype_name(dtype)}, not {dtype_name(first)}. Choose one type with "
                         "dtype=."
                     )
-                options[name] = in_common(options[name], own)
-        return Stream(options, length, (self._rows if self._by_rows else self._samples)(wanted))
+                options[name] = widened_options(options[name], own)
+        batches = self._rows(wanted) if self._by_rows else self._whole_parts(wanted)
+        return Stream(options, length, batches)
 
     def _rows(self, wanted: Mapping[str, Wanted]) -> Generator[Batch, None, None]:
         for part in self._parts:
-            with self._opened(part, wanted) as tensors, ThreadPoolExecutor(1) as reader:
-                budget = BLOCK_BYTES // len(tensors)
-                streams = {
-                    name: _read_ahead(_row_blocks(tensor, budget), reader)
-                    for name, tensor in tensors.items()
-                }
-                held: dict[str, Block] = {name: [] for name in tensors}
-                left = _row_count(tensors, part.where)
-                while left:
-                    held = {
-                        name: rest if len(rest) else next(streams[name])
-                        for name, rest in held.items()
-                    }
-                    count = min(BLOCK_ELEMENTS, *map(len, held.values()))
-                    yield Batch({name: Piece(count, block[:count]) for name, block in held.items()})
-                    held, left = {name: block[count:] for name, block in held.items()}, left - count
+            with self._opened(part, wanted) as tensors:
+                yield from row_batches(tensors, part.where)
 
-    def _samples(self, wanted: Mapping[str, Wanted]) -> Generator[Batch, None, None]:
-        parts = iter(self._parts)
-        while True:
-            values: dict[str, list[np.ndarray]] = {name: [] for name in wanted}
-            samples, nbytes = [], 0
-            for part in parts:
-                samples.append(part.sample)
-                with self._opened(part, wanted) as tensors:
-                    for name, tensor in tensors.items():
-                        # A copy, since a process may hold only so many maps of files.
-                        value = np.require(tensor.read(...), requirements="O")
-                        values[name].append(value)
-                        nbytes += block_bytes(value)
-                if nbytes >= BLOCK_BYTES or len(samples) == BLOCK_ELEMENTS:
-                    break
-            if not samples:
-                return
-            yield Batch({name: Piece(len(samples), own) for name, own in values.items()}, samples)
+    def _whole_parts(self, wanted: Mapping[str, Wanted]) -> Generator[Batch, None, None]:
+        names: list[str] = []
+        values: defaultdict[str, list[Array]] = defaultdict(list)
+        nbytes = 0
+        for part in self._parts:
+            names.append(part.name)
+            with self._opened(part, wanted) as tensors:
+                for name, tensor in tensors.items():
+                    # A copy, since a process may hold only so many maps of files.
+                    values[name].append(np.require(tensor.read(...), requirements="O"))
+                    nbytes += block_bytes(values[name][-1])
+            if nbytes >= BLOCK_BYTES or len(names) == BLOCK_ELEMENTS or part is self._parts[-1]:
+                yield Batch({name: Piece(len(names), own) for name, own in values.items()}, names)
+                names, values, nbytes = [], defaultdict(list), 0
 
 
 def _checked(tensor: Tensor, where: str, wanted: DType | None, by_rows: bool) -> Tensor:
@@ -180,8 +164,8 @@ def _checked(tensor: Tensor, where: str, wanted: DType | None, by_rows: bool) ->
                 "NumPy saves bfloat16 and float8. Name the type with dtype=."
             )
 
-        def read_as_wanted(key: Key) -> Block:
-            return np.asarray(read(key)).view(wanted)
+        def read_as_wanted(rows: Rows) -> Block:
+            return np.asarray(read(rows)).view(wanted)
 
         tensor = tensor._replace(dtype=wanted, read=read_as_wanted)
     try:
@@ -195,48 +179,3 @@ def _checked(tensor: Tensor, where: str, wanted: DType | None, by_rows: bool) ->
     element_shape = tensor.shape[1:] if by_rows else tensor.shape
     check_element_bytes([dim or 0 for dim in element_shape], wanted or tensor.dtype, where)
     return tensor
-
-
-def _row_count(tensors: Mapping[str, Tensor], where: str) -> int:
-    counts = {name: tensor.shape[0] or 0 for name, tensor in tensors.items()}
-    if len(set(counts.values())) > 1:
-        raise ShapeError(
-            f"Cannot import {where}: its arrays differ in their numbers of rows, {counts!r:.500}. "
-            "Choose some of one length with columns=."
-        )
-    return max(counts.values())
-
-
-def _read_ahead(blocks: Iterator[Block], reader: ThreadPoolExecutor) -> Iterator[Block]:
-    """Read the next block while the last is being written."""
-
-    def read() -> Block | None:
-        return next(blocks, None)
-
-    coming = reader.submit(read)
-    while (block := coming.result()) is not None:
-        coming = reader.submit(read)
-        yield block
-
-
-def _row_blocks(tensor: Tensor, budget: int) -> Iterator[Block]:
-    length, tail, height = tensor.shape[0] or 0, tensor.shape[1:], max(1, tensor.chunk_rows)
-    start, step = 0, 1
-
-    def rows_per_read(row_bytes: int) -> int:
-        # Whole chunks, so that each is decoded once, unless a row of them is too large to hold.
-        chunks = max(1, min(budget // max(1, row_bytes), BLOCK_ELEMENTS) // height)
-        return max(1, min(chunks * height, _MAX_READ_BYTES // max(1, row_bytes)))
-
-    varies = is_text(tensor.dtype) or None in tail
-    if not varies:
-        step = rows_per_read(math.prod(dim or 0 for dim in tail) * tensor.dtype.itemsize)
-    while start < length:
-        stop = min(length, start + step)
-        if stop < length and stop // height > start // height:
-            stop -= stop % height
-        block = tensor.read(slice(start, stop))
-        yield block
-        if varies:  # Their size shows only once they are read, so each read is sized by the last.
-            step = min(4 * step, rows_per_read(block_bytes(block) // len(block)))
-        start = stop

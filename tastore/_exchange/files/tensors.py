@@ -1,4 +1,4 @@
-"""What a format of named arrays provides: one function that opens a file as `Contents`."""
+"""The interface of a format of named arrays: one function that opens a file as `Contents`."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -9,7 +9,7 @@ from tastore._model.dtypes import DType
 from tastore._model.indices import Block
 from tastore._model.shapes import PartialShape
 
-Key = slice | EllipsisType
+Rows = slice | EllipsisType  # A part of the first axis, or everything.
 T = TypeVar("T")
 _MAPPED_BYTES = 32 * 2**20
 
@@ -20,39 +20,47 @@ class Tensor(NamedTuple):
     shape: tuple[int | None, ...]  # None for an axis whose length varies.
     dtype: DType
     # It is asked once for everything, or for consecutive slices of the first axis.
-    read: Callable[[Key], Block]
-    chunk_rows: int = 1  # Reading fewer takes as long.
+    read: Callable[[Rows], Block]
+    chunk_rows: int = 1  # The rows in one chunk; reading fewer takes as long.
     attrs: Mapping[str, Any] = {}
-    has_any_rank: bool = False  # Its rows do, whatever `shape` says after its first axis.
+    has_any_rank: bool = False  # Its rows differ in rank, so `shape` holds for axis 0 alone.
 
 
 def rows_tensor(
-    length: int, element_shape: PartialShape, dtype: DType, read: Callable[[range], Block]
+    length: int,
+    element_shape: PartialShape,
+    dtype: DType,
+    read: Callable[[range], Block],
+    attrs: Mapping[str, Any],
 ) -> Tensor:
     """Describe elements, which may differ in shape, as the rows of a tensor."""
 
-    def read_rows(key: Key) -> Block:
-        return read(range(length) if key is ... else range(length)[key])
+    def read_rows(rows: Rows) -> Block:
+        return read(range(length) if rows is ... else range(length)[rows])
 
     shape = (length, *((None,) if element_shape is None else element_shape))
-    return Tensor(shape, dtype, read_rows, has_any_rank=element_shape is None)
+    return Tensor(shape, dtype, read_rows, attrs=attrs, has_any_rank=element_shape is None)
 
 
 class Contents(NamedTuple):
+    """The arrays of an open file, by the names that its format gives them."""
+
     # Each opens on demand, so that one of an unknown type does not block the others. What it
     # has to close goes on the stack. A file that is just one array has the name "".
     tensors: Mapping[str, Callable[[ExitStack], Tensor]]
     are_elements: bool = False  # They are a list, in order, and not columns to choose from.
-    shared: Mapping[str, Any] = {}  # See `Source.shared`.
+    records_options: Mapping[str, Any] = {}  # As in `Source`.
 
 
 class Format(NamedTuple):
-    kind: str
-    noun: str
+    """A file format that holds named arrays."""
+
+    kind: str  # What messages call the format.
+    noun: str  # What it calls an array.
     open: Callable[[str, ExitStack], Contents]
 
 
-class Remapped(Generic[T]):
+class RenewedMap(Generic[T]):
     """A library's map of a file, made anew now and then: its pages stay resident until it goes."""
 
     def __init__(self, open_: Callable[[], T]) -> None:

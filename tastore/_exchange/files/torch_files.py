@@ -1,4 +1,4 @@
-"""What ``torch.save`` writes, in, through PyTorch's loader that builds only plain data."""
+"""Reading what ``torch.save`` writes, through PyTorch's loader that builds only plain data."""
 
 import functools
 import pickle
@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tastore._exchange.files.tensors import Contents, Format, Key, Remapped, Tensor
-from tastore._exchange.source import pickled
+from tastore._exchange.files.tensors import Contents, Format, RenewedMap, Rows, Tensor
+from tastore._exchange.refusals import pickled_error
 from tastore._model.casting import to_numpy
 from tastore._model.dtypes import Array, as_dtype
 from tastore._model.errors import DTypeError, InvalidArgumentError
@@ -26,7 +26,7 @@ def _load(file: str, mapped: bool) -> tuple[dict[str, Any], bool]:
     except pickle.UnpicklingError as error:
         culprit = re.search(r"GLOBAL (\S+)", str(error))
         what = f"its {culprit[1]}" if culprit else "it"
-        raise pickled(file, f"With weights_only=True, torch.load refuses {what}. ") from None
+        raise pickled_error(file, f"With weights_only=True, torch.load refuses {what}. ") from None
     leaves: dict[str, Any] = {}
     for name, leaf in _leaves(loaded, ()):
         if name in leaves:
@@ -39,6 +39,7 @@ def _load(file: str, mapped: bool) -> tuple[dict[str, Any], bool]:
 
 
 def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    """Yield what lies within nested dicts and lists, each with its dotted name."""
     if isinstance(value, list | tuple) and not _is_plain(value):
         value = dict(enumerate(value))
     if not isinstance(value, Mapping):
@@ -60,7 +61,7 @@ def _is_plain(value: list[Any] | tuple[Any, ...]) -> bool:
 
 def _open(file: str, opened: ExitStack) -> Contents:
     mapped = zipfile.is_zipfile(file)  # PyTorch before 1.6 wrote files that load only whole.
-    loaded = Remapped(functools.partial(_load, file, mapped))
+    loaded = RenewedMap(functools.partial(_load, file, mapped))
 
     def tensor(name: str, opened: ExitStack) -> Tensor:
         leaf = loaded.get()[0][name]
@@ -74,8 +75,8 @@ def _open(file: str, opened: ExitStack) -> Contents:
                 "nested. Save its to_dense(), or the list of its unbind()."
             )
 
-        def read(key: Key) -> Array:
-            part = loaded.get()[0][name][key]
+        def read(rows: Rows) -> Array:
+            part = loaded.get()[0][name][rows]
             loaded.get(part.nbytes if mapped else 0)
             return to_numpy(part)
 

@@ -1,4 +1,4 @@
-"""Plain Zarr arrays, version 2 or 3, in and out."""
+"""Reading plain Zarr arrays of version 2 or 3, and writing version 3."""
 
 import functools
 import json
@@ -19,10 +19,12 @@ import zarr.storage
 from tastore._array import blocks
 from tastore._array.tensor_array import TensorArray
 from tastore._exchange.exporting import attrs_of, common_shape, nbytes_in_memory
-from tastore._exchange.files.folders import ZARR_MARKS
 from tastore._exchange.files.stored_in_zarr import StoredNodes
-from tastore._exchange.files.tensors import Contents, Format, Key, Tensor
-from tastore._exchange.source import RECORDS_KEY, pickled
+from tastore._exchange.files.tensors import Contents, Format, Rows, Tensor
+from tastore._exchange.folders import ZARR_MARKS
+from tastore._exchange.memory import ranges
+from tastore._exchange.refusals import pickled_error
+from tastore._exchange.source import RECORDS_KEY
 from tastore._model.dtypes import BYTES, SMALL_FLOATS, Array, DType, dtype_name, is_small_float
 from tastore._model.extras import Advance
 from tastore._model.indices import BLOCK_BYTES, BLOCK_ELEMENTS, index_blocks
@@ -35,7 +37,7 @@ _Node = Path | zipfile.Path
 class _SmallFloatsAsBits(zarr.storage.WrapperStore[Any]):
     """A store that shows bfloat16 and float8, which TensorStore has and zarr lacks, as integers."""
 
-    dtype: DType | None = None
+    dtype: DType | None = None  # The true one, once such an array's metadata has been read.
 
     async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
         found = await super().get(key, prototype, byte_range)
@@ -73,7 +75,7 @@ def _is_node(folder: _Node) -> bool:
 
 
 def _arrays(node: _Node, name: str) -> Iterator[tuple[str, _Node]]:
-    """zarr's own listing fails if it lacks the type or the codec of any one array."""
+    """Yield each array with its path. zarr's own listing fails if it cannot open any one."""
     if _is_array(node):
         yield name, node
         return
@@ -102,7 +104,7 @@ def _open(location: str, opened: ExitStack) -> Contents:
         return _tensor(_SmallFloatsAsBits(store), f"{prefix}/{name}".strip("/"), location)
 
     tensors = {name: functools.partial(tensor, name, at) for name, at in _arrays(root, "")}
-    return Contents(tensors, shared={} if "" in tensors else _group_options(root))
+    return Contents(tensors, records_options={} if "" in tensors else _group_options(root))
 
 
 def _group_options(group: _Node) -> dict[str, Any]:
@@ -121,19 +123,19 @@ def _tensor(store: _SmallFloatsAsBits, path: str, location: str) -> Tensor:
             description = array.metadata.to_dict() | {"attributes": None, "dimension_names": None}
     except ValueError as error:
         if type(error) is ValueError and _PICKLE_CODEC.search(str(error)):
-            raise pickled(location) from None
+            raise pickled_error(location) from None
         raise
     # Opening has decoded nothing yet, but reading would run whatever codec is named.
     if _PICKLE_CODEC.search(repr(description)) or "Pickle(" in repr(description):
-        raise pickled(location)
+        raise pickled_error(location)
     attrs = array.attrs.asdict()
     small, own = store.dtype, attrs.pop(_OWN_ATTRIBUTE, None)
     named = SMALL_FLOATS.get(str(own.get("dtype"))) if isinstance(own, dict) else None
     if small is None and named is not None and array.dtype == f"u{named.itemsize}":
         small = named
 
-    def read(key: Key) -> Array:
-        values = np.asarray(array[key])
+    def read(rows: Rows) -> Array:
+        values = np.asarray(array[rows])
         return values if small is None else values.astype(f"u{small.itemsize}").view(small)
 
     dtype = small or (BYTES if array.dtype == object else array.dtype)
@@ -166,11 +168,12 @@ def export_zarr(ta: TensorArray, size: int, target: Path, advance: Advance) -> N
                 # Or a chunk of -0.0 could be left out as equal to the fill value.
                 config={"write_empty_chunks": True},
             ).result()
-        for start in range(0, size, step):
-            stop = min(size, start + step)
-            block = blocks.read_block(ta, range(start, stop))
+        for indices in ranges(size, step):
+            block = blocks.read_block(ta, indices)
             values = np.stack(block) if isinstance(block, list) else block
             if values.size:
                 values = values if stored == dtype else values.view(stored)
-                writer.submit(array.__setitem__, slice(start, stop), values).result()
-            advance(stop - start)
+                writer.submit(
+                    array.__setitem__, slice(indices.start, indices.stop), values
+                ).result()
+            advance(len(indices))

@@ -1,4 +1,4 @@
-"""Which files of a folder hold its data, and in what order."""
+"""Local files and folders to import: which files hold a folder's data, and in what order."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tastore._exchange.source import listed, reading
+from tastore._exchange.refusals import listed, reading
 from tastore._model.errors import InvalidArgumentError
 from tastore._model.locations import PathLike, is_url, local_location
 
@@ -22,6 +22,7 @@ _TABLE_LOGS = {
 
 
 def local_path(path: PathLike, action: str) -> str:
+    """Return the absolute path, and refuse a URL."""
     if is_url(path):
         raise InvalidArgumentError(
             f"Cannot {action} a URL: only tastore arrays can be in object storage. Use a local "
@@ -58,6 +59,7 @@ def data_files(folder: str) -> list[str]:
 
 
 def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
+    """Yield the files, each behind `prefix`. `above` has the real paths of the outer folders."""
     names, real = os.listdir(folder), folder.resolve()
     if real in above:  # A link back up, to files that are listed already.
         return

@@ -1,4 +1,4 @@
-"""What an Arrow type says about the tensors in it: the way to their values, and their axes."""
+"""How an Arrow type nests tensors: the lists and struct members that lead to their values."""
 
 import json
 import pickletools
@@ -15,7 +15,7 @@ from tastore._exchange.arrow.values import (
 )
 from tastore._model.shapes import PartialShape, as_partial_shape
 
-Path = tuple[str, ...]  # A column's name, and then those of the struct members within it.
+ColumnPath = tuple[str, ...]  # A column's name, and then those of the struct members within it.
 
 _HUGGING_FACE = re.compile(r"datasets\..*Array\dDExtensionType")
 _RAY = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
@@ -36,9 +36,11 @@ class Axes(NamedTuple):
     shape: PartialShape
 
 
-class Layout(NamedTuple):
-    steps: list[str | Axes]  # Text names a struct's member.
-    values: pa.Field
+class Nesting(NamedTuple):
+    """The way from a column down to its values."""
+
+    steps: list[str | Axes]  # Outermost first. Text names a struct's member.
+    values: pa.Field  # The innermost field.
     permutation: list[int] | None  # Of the last axes.
 
     @property
@@ -54,6 +56,7 @@ class Layout(NamedTuple):
         return tuple(shape[axis] for axis in self.order(len(shape)))
 
     def order(self, rank: int) -> list[int]:
+        """Return the axes that ``transpose`` takes to apply the permutation to a row."""
         outer = rank - len(self.permutation or ())
         return [*range(outer), *(outer + axis for axis in self.permutation or ())]
 
@@ -69,7 +72,7 @@ def is_list(type_: pa.DataType) -> bool:
 
 
 def has_shapes(type_: pa.DataType) -> bool:
-    """Go by the fields of variable_shape_tensor, since many tools drop the type's name."""
+    """Tell a variable_shape_tensor by its fields, since many tools drop the type's name."""
     return (
         pa.types.is_struct(type_)
         and sorted(field.name for field in type_) == ["data", "shape"]
@@ -78,7 +81,7 @@ def has_shapes(type_: pa.DataType) -> bool:
     )
 
 
-def paths_in(field: pa.Field) -> Iterator[Path]:
+def paths_in(field: pa.Field) -> Iterator[ColumnPath]:
     """Yield the column itself, or if it holds structs, also within lists, each of their members."""
     type_ = storage_of(field.type)
     while is_list(type_):
@@ -90,7 +93,8 @@ def paths_in(field: pa.Field) -> Iterator[Path]:
         yield from ((field.name, *path) for path in paths_in(member))
 
 
-def layout_of(field: pa.Field, members: Path = ()) -> Layout:
+def nesting_of(field: pa.Field, members: ColumnPath = ()) -> Nesting:
+    """Follow a column through its lists, and through these `members` of its structs."""
     steps: list[str | Axes] = []
     permutation = None
     declared: list[int | None] = []  # For the next levels of lists.
@@ -98,7 +102,7 @@ def layout_of(field: pa.Field, members: Path = ()) -> Layout:
         type_ = storage_of(field.type)
         if not is_list(type_) and not has_shapes(type_):
             if not members:
-                return Layout(steps, field, permutation)
+                return Nesting(steps, field, permutation)
             steps.append(members[0])
             field, members = type_.field(members[0]), members[1:]
             continue

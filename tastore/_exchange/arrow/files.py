@@ -1,0 +1,129 @@
+"""Reading and writing Parquet and Arrow IPC files, in bounded memory."""
+
+import functools
+import mmap
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tastore._array.blocks import Stored
+from tastore._exchange.arrow.export import to_arrow
+from tastore._exchange.arrow.nesting import ColumnPath
+from tastore._exchange.arrow.slicing import bounded_slices
+from tastore._exchange.arrow.table_source import Table, TableSource
+from tastore._exchange.exporting import arrays_of, records_options
+from tastore._exchange.folders import first_bytes
+from tastore._exchange.memory import rows_that_fit
+from tastore._exchange.refusals import reading
+from tastore._exchange.source import Source
+from tastore._model.errors import DTypeError
+from tastore._model.extras import Advance
+
+_PARQUET_MAGIC, _IPC_FILE_MAGIC, _IPC_STREAM_MAGIC = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+MAGICS = (_PARQUET_MAGIC, _IPC_FILE_MAGIC, _IPC_STREAM_MAGIC)
+_PARQUET_BUFFER_BYTES = 2**20
+_PARQUET_OVERHEAD = 2  # Decoding keeps two levels beside each value.
+
+_new_parquet = functools.partial(pq.ParquetWriter, use_dictionary=False, write_page_checksum=True)
+WRITERS: dict[str, Callable[[IO[bytes], pa.Schema], Any]] = {
+    ".parquet": _new_parquet,
+    ".pq": _new_parquet,
+    ".arrow": pa.ipc.new_file,
+    ".feather": pa.ipc.new_file,
+    ".ipc": pa.ipc.new_file,
+    ".arrows": pa.ipc.new_stream,
+}
+
+
+def export_table(
+    suffix: str, plain: bool, stored: Stored, size: int, target: Path, advance: Advance
+) -> None:
+    """Write the first `size` elements or records in the format of `suffix`."""
+    reader = to_arrow(arrays_of(stored), size, plain, records_options(stored))
+    try:
+        with target.open("wb") as sink, WRITERS[suffix](sink, reader.schema) as writer:
+            for batch in reader:
+                writer.write_batch(batch)
+                advance(batch.num_rows)
+    except pa.ArrowInvalid as error:  # Such as seconds that overflow Parquet's milliseconds.
+        raise DTypeError(f"Cannot export as {suffix}: {error}. Export it as .arrow.") from None
+
+
+def file_source(file: str) -> Source:
+    return TableSource(file, [table_of_file(file)])
+
+
+def table_of_file(file: str) -> Table:
+    """Open a Parquet file, an IPC file or an IPC stream, whatever it is named."""
+    head = first_bytes(file)
+    if head.startswith((_IPC_FILE_MAGIC, _IPC_STREAM_MAGIC)):
+        return _table_of_ipc(file, is_stream=head.startswith(_IPC_STREAM_MAGIC))
+
+    # By default a row group's whole column is read at once, and then kept.
+    def opened() -> pq.ParquetFile:
+        return pq.ParquetFile(
+            pa.OSFile(file),
+            pre_buffer=False,
+            buffer_size=_PARQUET_BUFFER_BYTES,
+            page_checksum_verification=True,
+        )
+
+    return table_of_parquet(file, opened)
+
+
+def table_of_parquet(where: str, opened: Callable[[], pq.ParquetFile]) -> Table:
+    """Describe a Parquet file. It is `opened` anew to be read, since a folder may have many."""
+
+    def batches(paths: list[ColumnPath]) -> Iterator[pa.RecordBatch]:
+        with reading(where, "Parquet"):
+            file = opened()
+            names = [_parquet_name(file.schema_arrow, path) for path in paths]
+            step = 1
+            for group in range(file.num_row_groups):
+                # Not the column's own metadata: pyarrow aborts the process if that is damaged.
+                sizes = file.metadata.row_group(group)
+                most = rows_that_fit(sizes.num_rows, sizes.total_byte_size)
+                for batch in file.iter_batches(min(step, most), [group], names, use_threads=False):
+                    yield batch
+                    # Encoded sizes can hide any expansion, so each batch is sized by the last.
+                    nbytes = _PARQUET_OVERHEAD * batch.get_total_buffer_size()
+                    step = min(most, 4 * step, rows_that_fit(len(batch), nbytes))
+                    file.reader.set_batch_size(step)
+
+    with reading(where, "Parquet"):
+        file = opened()
+        return Table(where, "Parquet", file.schema_arrow, file.metadata.num_rows, batches)
+
+
+def _parquet_name(schema: pa.Schema, path: ColumnPath) -> str:
+    """Name as little as Parquet can read alone: a struct's member, but a whole list."""
+    type_, depth = schema.field(path[0]).type, 1
+    while depth < len(path) and pa.types.is_struct(type_):
+        type_, depth = type_.field(path[depth]).type, depth + 1
+    return ".".join(path[:depth])
+
+
+def _table_of_ipc(file: str, is_stream: bool) -> Table:
+    # Mapped, since one batch may be the whole file. Asking for one field would copy that.
+    def opened() -> tuple[mmap.mmap, Any]:
+        with open(file, "rb") as stream:
+            data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        return data, (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(pa.py_buffer(data))
+
+    def batches(paths: list[ColumnPath]) -> Iterator[pa.RecordBatch]:
+        with reading(file, "Arrow IPC"):
+            data, reader = opened()
+            if not is_stream:
+                reader = map(reader.get_batch, range(reader.num_record_batches))
+            for whole in reader:
+                batch = whole.select(list({path[0] for path in paths}))
+                batch.validate(full=True)  # Arrow trusts offsets, and a bad one would crash it.
+                for part in bounded_slices(batch):
+                    data.madvise(mmap.MADV_DONTNEED)
+                    yield part
+
+    with reading(file, "Arrow IPC"):
+        return Table(file, "Arrow IPC", opened()[1].schema, None, batches)

@@ -1,0 +1,46 @@
+"""The errors and the wording that imports from every format share."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from tastore._model.errors import InvalidArgumentError, TensorArrayError, storage_error
+
+_LISTED_NAMES = 20
+
+
+def listed(names: Iterable[str]) -> str:
+    """Quote the first names for a message, and count the rest."""
+    names = list(names)
+    more = f" and {len(names) - _LISTED_NAMES:,} more" if len(names) > _LISTED_NAMES else ""
+    return ", ".join(map(repr, names[:_LISTED_NAMES])) + more
+
+
+def no_columns_error(where: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"Cannot import {where}: it has no columns. Leave out --column.")
+
+
+def pickled_error(where: str, advice: str = "") -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"Cannot import {where}: it holds pickled data, and loading that could run any code. "
+        f"{advice}If you trust it, load it yourself and save its values as plain arrays."
+    )
+
+
+@contextmanager
+def reading(where: str, kind: str) -> Iterator[None]:
+    """Name the source in whatever its library raises; for bad bytes, that can be anything.
+
+    The cause is left to the library's words: it fails alike on damage and on what it lacks.
+    """
+    try:
+        yield
+    except (TensorArrayError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise storage_error(error, where) from None
+        cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+        raise InvalidArgumentError(
+            f"Cannot read {where} as {kind}: {cause}. Check that the tool which wrote it can read "
+            "it, and save it again."
+        ) from error

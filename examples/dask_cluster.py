@@ -16,7 +16,7 @@ from distributed import Client
 
 import tastore
 
-FRAMES, CHANNELS, THRESHOLD = 50_000, 32, 2.0
+FRAMES, CHANNELS, THRESHOLD = 20_000, 32, 2.0
 
 
 def active_channels(block):
@@ -25,25 +25,24 @@ def active_channels(block):
 
 
 def main(folder):
-    with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None):
-        noise = da.random.default_rng(0).normal(size=(FRAMES, CHANNELS), chunks=(10_000, -1))
-        # Each worker writes whole shards; this process only commits the result.
-        frames = tastore.from_dask(noise, f"{folder}/frames.tastore", dtype="float32")
-        print("frames:", frames.shape, frames.layout)
+    noise = da.random.default_rng(0).normal(size=(FRAMES, CHANNELS), chunks=(5_000, -1))
+    # Each worker writes whole shards; this process only commits the result.
+    frames = tastore.from_dask(noise, f"{folder}/frames.tastore", dtype="float32")
+    print("frames:", frames.shape, frames.layout)
 
-        lazy = frames.to_dask()
-        print(f"standard deviation: {lazy.std().compute():.2f}")
+    lazy = frames.to_dask()
+    print(f"standard deviation: {lazy.std().compute():.2f}")
 
-        bag = db.from_delayed(list(lazy.to_delayed().flat)).map_partitions(active_channels)
-        events = tastore.from_dask(bag, f"{folder}/events.tastore", dtype="uint8")
-        count = events.to_dask().map(len).sum().compute()
-        print("events:", len(events), events.layout, f"with {count} channels in all")
-        assert count == (lazy > THRESHOLD).sum().compute()
+    bag = db.from_delayed(list(lazy.to_delayed().flat)).map_partitions(active_channels)
+    events = tastore.from_dask(bag, f"{folder}/events.tastore", dtype="uint8")
+    count = events.to_dask().map(len).sum().compute()
+    print("events:", len(events), events.layout, f"with {count} channels in all")
+    assert count == (lazy > THRESHOLD).sum().compute()
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        main(sys.argv[1])
-    else:
-        with tempfile.TemporaryDirectory() as temporary:
-            main(temporary)
+    with (
+        tempfile.TemporaryDirectory() as temporary,
+        Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None),
+    ):
+        main(sys.argv[1] if len(sys.argv) > 1 else temporary)

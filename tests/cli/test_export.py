@@ -45,7 +45,8 @@ def test_the_formats_own_library_reads_the_export(cli, target):
     assert sorted(os.listdir()) == sorted(["old", target])
 
 
-@pytest.mark.parametrize("target", TARGETS)
+# The other targets convert values as one of these does.
+@pytest.mark.parametrize("target", ["out.npy", "out.zarr", "out.parquet"])
 @pytest.mark.parametrize(
     "dtype", ["bool", "complex64", "datetime64[s]", "timedelta64[h]", "str", "bytes"]
 )

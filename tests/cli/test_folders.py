@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tastore
+from tests.exchange.samples import library
 from tests.exchange.test_arrow_import import listed
 from tests.support import assert_all_same, assert_same
 
@@ -28,9 +29,9 @@ def save_named(file, **arrays):
     if file.endswith(".npz"):
         np.savez(file, **arrays)
     elif file.endswith(".safetensors"):
-        pytest.importorskip("safetensors.numpy").save_file(arrays, file)
+        library("safetensors.numpy").save_file(arrays, file)
     else:
-        with pytest.importorskip("h5py").File(file, "w") as root:
+        with library("h5py").File(file, "w") as root:
             root.update(arrays)
 
 
@@ -76,6 +77,8 @@ def test_the_column_picks_among_kinds_of_file(cli):
     np.savez("in/0.npz", latents=X)
     assert "unread in the folder: '0.parquet'" in cli("import", "in", "new", "--column", "latents")
     assert_same(tastore.open("new")[0], X)
+    cli("import", "in", "records", "--column", "latents", "--records")
+    assert_same(tastore.records.open("records")[0]["latents"], X)
 
 
 def test_partitions_with_a_file_on_top_and_parts_of_any_name(cli):
@@ -97,7 +100,7 @@ def test_partitions_with_a_file_on_top_and_parts_of_any_name(cli):
 
 
 def test_a_saved_hugging_face_dataset_is_what_its_state_lists(cli):
-    datasets = pytest.importorskip("datasets")
+    datasets = library("datasets")
     datasets.disable_progress_bars()
     data = datasets.Dataset.from_dict({"emb": X.tolist()})
     data.save_to_disk("in", num_shards=4)

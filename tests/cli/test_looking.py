@@ -1,4 +1,4 @@
-"""info, show, verify and copy."""
+"""info, show, verify, copy and link."""
 
 import json
 import os
@@ -114,6 +114,19 @@ def test_copy_keeps_or_changes_the_compression(cli, array, form):
         cli("copy", "new", "new", "--force", "--compression", name)
         assert json.loads(cli("info", "new", "--json"))["compression"] == compression
         assert_all_same(tastore.open("new"), tastore.open(array))
+
+
+def test_link_advises_options_that_it_has(cli):
+    for name, values in ("a", [1]), ("b", [2, 3]):
+        tastore.create(name, "int8", element_shape=()).unstack(values).close()
+    cli("link", "a", "all")
+    assert cli.fails("link", "b", "all").endswith("pass --append to add to it or --force.")
+    assert "not allowed with" in cli.fails("link", "b", "all", "--append", "--force")
+    cli("link", "b", "all", "--append")
+    assert tastore.open("all")[:].tolist() == [1, 2, 3]
+    cli("link", "b", "all", "--force")
+    assert tastore.open("all")[:].tolist() == [2, 3]
+    assert tastore.open("a")[:].tolist() == [1]
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,14 @@
 import fcntl
 import os
 import pty
+import re
 import signal
 import struct
 import subprocess
 import sys
 import termios
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,15 +18,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import tastore
+from tests.exchange.samples import library
 from tests.support import run_python
 
 MODULE = [sys.executable, "-m", "tastore"]
 MIB = 2**20
-
-
-def after(preparation):
-    code = f"import sys\n{preparation}\nfrom tastore._cli import main\nsys.exit(main())"
-    return [sys.executable, "-c", code]
 
 
 @pytest.fixture(autouse=True)
@@ -34,12 +32,10 @@ def small_array(tmp_path, monkeypatch):
     tastore.create("old", "float64", element_shape=(2,)).unstack(np.load("in.npy")).close()
 
 
-@pytest.mark.parametrize("has_tqdm", [True, False])
-def test_a_terminal_gets_progress_if_tqdm_is_there(has_tqdm):
-    command = MODULE if has_tqdm else after("sys.modules['tqdm'] = None")
+def test_a_terminal_gets_progress():
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
-    with subprocess.Popen([*command, "import", "in.npy", "new"], stderr=theirs) as process:
+    with subprocess.Popen([*MODULE, "import", "in.npy", "new"], stderr=theirs) as process:
         os.close(theirs)
         shown = b""
         with suppress(OSError):  # How Linux says that the other end has closed.
@@ -47,7 +43,13 @@ def test_a_terminal_gets_progress_if_tqdm_is_there(has_tqdm):
                 shown += data
     os.close(ours)
     assert (process.returncode, len(tastore.open("new"))) == (0, 40_000)
-    assert b"40000/40000" in shown if has_tqdm else not shown
+    assert b"40000/40000" in shown
+
+
+def test_a_terminal_gets_no_progress_and_no_error_without_tqdm(cli, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setitem(sys.modules, "tqdm", None)
+    assert "40,000 elements" in cli("import", "in.npy", "new")
 
 
 def test_a_closed_pipe_is_silent():
@@ -67,23 +69,23 @@ def test_a_closed_pipe_is_silent():
         (signal.SIGTERM, ["copy", "old", "new"]),
     ],
 )
-def test_a_signal_midway_leaves_nothing(number, arguments):
+def test_a_signal_midway_leaves_nothing(cli, monkeypatch, request, number, arguments):
+    # A background job starts with SIGINT ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     # The signal comes when the progress bar first moves, which is after the first block.
-    preparation = f"""
-import signal, tqdm.auto
-signal.signal(signal.SIGINT, signal.default_int_handler)
-sys.stderr.isatty = lambda: True
-tqdm.auto.tqdm.update = lambda bar, count: signal.raise_signal({number})
-"""
-    done = subprocess.run([*after(preparation), *arguments], capture_output=True, timeout=300)
-    assert done.returncode == 128 + number
-    assert b"Traceback" not in done.stderr
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr("tqdm.auto.tqdm.update", lambda bar, count: signal.raise_signal(number))
+    status, _, err = cli.run(*arguments)
+    assert (status, "Traceback" in err) == (128 + number, False)
     assert sorted(os.listdir()) == ["in.npy", "old"]
 
 
 def test_a_full_disk_gets_one_line_and_leaves_nothing():
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
-    command = [*after(limit), "export", "old", "out.arrow"]
+    code = "import resource, sys, tastore._cli\n"
+    code += "resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))\n"
+    code += "sys.exit(tastore._cli.main())"
+    command = [sys.executable, "-c", code, "export", "old", "out.arrow"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 2
     assert done.stderr == f"tastore: error: {os.getcwd()}/out.arrow: File too large.\n"
@@ -92,14 +94,14 @@ def test_a_full_disk_gets_one_line_and_leaves_nothing():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_no_import_or_export_holds_the_whole_array():
-    values = np.zeros((384, MIB // 8))
+    values = np.zeros((224, MIB // 8))
     np.savez_compressed("fortran.npz", values.T)
     lists = pa.table({"x": pa.FixedSizeListArray.from_arrays(values.reshape(-1), MIB // 8)})
     pq.write_table(lists, "one_group.parquet", compression="none", use_dictionary=False)
     with pa.ipc.new_file("one_batch.arrow", lists.schema) as writer:
         writer.write_table(lists)
     code = """
-        import os, re, sys, tastore._exchange.files.formats
+        import os, re, tastore._exchange.files.imports
         from tastore._cli import main
 
         def peak():
@@ -114,30 +116,24 @@ def test_no_import_or_export_holds_the_whole_array():
         assert main(["import", "out.zarr", "big", "--force"]) == 0
         print(peak() - start)
     """
-    assert int(run_python(code).split()[-1]) < 256
+    assert int(run_python(code).split()[-1]) < 192
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-def test_mapped_files_do_not_stay_in_memory():
-    torch, h5py = pytest.importorskip("torch"), pytest.importorskip("h5py")
-    pytest.importorskip("safetensors")
+def test_mapped_files_do_not_stay_in_memory(cli):
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) // 1024
+
+    torch, h5py, _ = map(library, ["torch", "h5py", "safetensors.numpy"])
     values = np.zeros((192, MIB // 8))
     torch.save(torch.from_numpy(values), "in.pt")
     with h5py.File("in.h5", "w") as file:
         file.create_dataset("x", values.shape, values.dtype)
-    code = """
-        import re, h5py, safetensors, torch, tastore._exchange.files.formats
-        from tastore._cli import main
-
-        def peak():
-            return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) // 1024
-
-        assert main(["import", "in.npy", "small"]) == 0  # For the modules that load on use.
-        start = peak()
-        assert main(["import", "in.h5", "big"]) == 0
-        assert main(["export", "big", "out.safetensors"]) == 0
-        for source in ["in.pt", "out.safetensors"]:
-            assert main(["import", source, "big", "--torch", "--force"]) == 0
-        print(peak() - start)
-    """
-    assert int(run_python(code).split()[-1]) < 128
+    cli("import", "in.npy", "small")  # For the modules that load on use.
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
+    start = peak()
+    cli("import", "in.h5", "big")
+    cli("export", "big", "out.safetensors")
+    for source in ["in.pt", "out.safetensors"]:
+        cli("import", source, "big", "--torch", "--force")
+    assert peak() - start < 128

@@ -14,7 +14,7 @@ import tastore
 from tastore import records
 from tastore._kernel import DESCRIPTION
 from tastore.records import Field
-from tests.exchange.samples import assert_same_records, sample_records
+from tests.exchange.samples import assert_same_records, library, sample_records
 from tests.support import assert_same
 
 X, Y = np.arange(6, dtype="f4").reshape(3, 2), np.array([7, 8, 9])
@@ -68,7 +68,7 @@ def test_a_table_imports_back_and_warns_of_bits(cli, target):
 
 @pytest.mark.parametrize("is_empty", [False, True])
 def test_safetensors_imports_back(cli, is_empty):
-    pytest.importorskip("safetensors")
+    library("safetensors.numpy")
     ds = sample_records("old")
     if is_empty:
         ds = records.create("old", ds.fields, if_exists="replace")
@@ -79,11 +79,11 @@ def test_safetensors_imports_back(cli, is_empty):
 
 
 def test_the_safetensors_library_reads_an_export_of_many_blocks(cli):
-    library = pytest.importorskip("safetensors.numpy")
+    module = library("safetensors.numpy")
     values = {"flag": np.arange(40_001) % 3 == 0, "x": np.arange(40_001)}
     records.create("old", {"flag": bool, "x": "int64"}, key="x").extend(values)
     cli("export", "old", "out.safetensors")
-    for name, found in library.load_file("out.safetensors").items():
+    for name, found in module.load_file("out.safetensors").items():
         assert_same(found, values.pop(name))
     assert not values
     assert "key 'x'" in cli("import", "out.safetensors", "new", "--records")
@@ -116,16 +116,16 @@ def test_safetensors_refuses_two_tensors_of_one_name(cli):
 
 @pytest.mark.parametrize("tool", ["datasets", "duckdb", "polars"])
 def test_other_tools_read_a_plain_export(cli, tool):
-    library = pytest.importorskip(tool)
+    module = library(tool)
     sample_records("old", holes=True)
     names = ["name", "ids", "hidden", "blocks.4.resid"]
     cli("export", "old", "out.parquet", "--plain")
     if tool == "datasets":
-        found = library.Dataset.from_parquet("out.parquet", cache_dir="cache").to_dict()
+        found = module.Dataset.from_parquet("out.parquet", cache_dir="cache").to_dict()
     elif tool == "duckdb":
-        found = pa.table(library.read_parquet("out.parquet")).to_pydict()
+        found = pa.table(module.read_parquet("out.parquet")).to_pydict()
     else:
-        found = library.read_parquet("out.parquet").to_dict(as_series=False)
+        found = module.read_parquet("out.parquet").to_dict(as_series=False)
     assert [found[name][2] for name in names] == ["doc-2", [0, 1], [[0.5] * 2] * 2, [2, 1.5]]
     assert [found[name][3] for name in names] == [None] * 4
 
@@ -147,12 +147,12 @@ def save(kind, file, **arrays):
     if kind == "npz":
         np.savez(file, **dotted)
     elif kind == "safetensors":
-        pytest.importorskip("safetensors.numpy").save_file(dotted, file)
+        library("safetensors.numpy").save_file(dotted, file)
     elif kind == "pt":
-        torch = pytest.importorskip("torch")
+        torch = library("torch")
         torch.save({"obs": {"x": torch.tensor(arrays["obs_x"])}, "y": arrays["y"].tolist()}, file)
     elif kind == "h5":
-        with pytest.importorskip("h5py").File(file, "w") as root:
+        with library("h5py").File(file, "w") as root:
             root.update(nested)
     else:
         group = zarr.open_group(file, mode="w")

@@ -10,31 +10,17 @@ import pytest
 import tastore
 from tastore._exchange.files import tensors
 from tests.cli.test_import import VALUES, Trap
-from tests.exchange.samples import sample
+from tests.exchange.samples import library, sample
 from tests.support import assert_all_same, assert_same
-
-
-@pytest.fixture
-def safetensors():
-    return pytest.importorskip("safetensors.numpy")
-
-
-@pytest.fixture
-def h5py():
-    return pytest.importorskip("h5py")
-
-
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint64", "bfloat16", "complex64", "float8_e4m3fn"])
 @pytest.mark.parametrize("shape", [(5, 2), (5,), (0, 2), (5, 0)])
-def test_safetensors_in_and_out(cli, safetensors, dtype, shape):
+def test_safetensors_in_and_out(cli, dtype, shape):
+    safetensors = library("safetensors.numpy")
     value = sample(dtype, shape)
     if dtype.startswith("float8"):
-        pytest.importorskip("torch")
+        library("torch")
     safetensors.save_file({"acts": value}, "in", {"model": "small"})
     assert "Took tensor 'acts'" in cli("import", "in", "new")
     assert_same(tastore.open("new")[:], value)
@@ -47,7 +33,8 @@ def test_safetensors_in_and_out(cli, safetensors, dtype, shape):
 
 
 @pytest.mark.parametrize("header_bytes", [0x280, 0x4B50])
-def test_safetensors_whose_length_looks_like_a_pickle_or_a_zip(cli, safetensors, header_bytes):
+def test_safetensors_whose_length_looks_like_a_pickle_or_a_zip(cli, header_bytes):
+    safetensors = library("safetensors.numpy")
     padding = header_bytes - int.from_bytes(
         safetensors.save({"x": VALUES}, {"a": ""})[:8], "little"
     )
@@ -58,7 +45,8 @@ def test_safetensors_whose_length_looks_like_a_pickle_or_a_zip(cli, safetensors,
 
 
 @pytest.mark.parametrize("shapes", [[(2, 3)], [(2, 3), (), (0,)] * 4])
-def test_a_ragged_array_is_a_tensor_for_each_element(cli, safetensors, shapes):
+def test_a_ragged_array_is_a_tensor_for_each_element(cli, shapes):
+    safetensors = library("safetensors.numpy")
     elements = [sample("int16", shape, seed) for seed, shape in enumerate(shapes)]
     tastore.create("old", "int16", attrs={"rate": 2}).extend(elements)
     cli("export", "old", "out.safetensors")
@@ -77,7 +65,9 @@ def test_what_safetensors_cannot_hold_is_refused(cli):
     assert sorted(os.listdir()) == ["holes", "text"]
 
 
-def test_files_larger_than_a_map_keep_their_order(cli, safetensors, torch, monkeypatch):
+def test_files_larger_than_a_map_keep_their_order(cli, monkeypatch):
+    safetensors = library("safetensors.numpy")
+    torch = library("torch")
     monkeypatch.setattr(tensors, "_MAPPED_BYTES", 1)
     value = np.arange(40_000 * 2).reshape(-1, 2)
     safetensors.save_file({"x": value}, "a.safetensors")
@@ -87,7 +77,9 @@ def test_files_larger_than_a_map_keep_their_order(cli, safetensors, torch, monke
         assert_same(tastore.open("new")[:], value)
 
 
-def test_truncated_files_and_missing_extras_are_named(cli, safetensors, h5py, monkeypatch):
+def test_truncated_files_and_missing_extras_are_named(cli, monkeypatch):
+    safetensors = library("safetensors.numpy")
+    h5py = library("h5py")
     safetensors.save_file({"x": VALUES}, "safetensors")
     with h5py.File("hdf5", "w") as file:
         file["x"] = VALUES
@@ -99,7 +91,8 @@ def test_truncated_files_and_missing_extras_are_named(cli, safetensors, h5py, mo
 
 
 @pytest.mark.parametrize("userblock", [0, 512])
-def test_hdf5_datasets_by_dotted_name_with_their_attributes(cli, h5py, userblock):
+def test_hdf5_datasets_by_dotted_name_with_their_attributes(cli, userblock):
+    h5py = library("h5py")
     with h5py.File("in", "w", userblock_size=userblock) as file:
         options = {"chunks": (2, 2, 2), "compression": "gzip"}
         dataset = file.create_dataset("train/x", data=VALUES.astype(">i4"), **options)
@@ -112,7 +105,8 @@ def test_hdf5_datasets_by_dotted_name_with_their_attributes(cli, h5py, userblock
     assert dict(tastore.open("new").attrs) == {"unit": "mV", "scale": [0.5, 2]}
 
 
-def test_hdf5_variable_lengths_texts_and_compounds(cli, h5py):
+def test_hdf5_variable_lengths_texts_and_compounds(cli):
+    h5py = library("h5py")
     rows = [[1, 2], [], [3], [4, 5], [6, 7], [8, 9]]
     with h5py.File("in.h5", "w") as file:
         ragged = file.create_dataset("ragged", (len(rows),), h5py.vlen_dtype("i2"))
@@ -133,7 +127,8 @@ def test_hdf5_variable_lengths_texts_and_compounds(cli, h5py):
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-def test_a_torch_file_is_read_only_on_request(cli, torch, zipped):
+def test_a_torch_file_is_read_only_on_request(cli, zipped):
+    torch = library("torch")
     saved = {"out": {"h": torch.tensor([[1.5, 2]], dtype=torch.bfloat16)}, "ids": [[1, 2], [3]]}
     torch.save(saved, "a.pt", _use_new_zipfile_serialization=zipped)
     message = cli.fails("import", "a.pt", "new", "--column", "out.h")
@@ -144,7 +139,8 @@ def test_a_torch_file_is_read_only_on_request(cli, torch, zipped):
     assert [element.tolist() for element in tastore.open("ids")] == saved["ids"]
 
 
-def test_a_list_of_tensors_is_elements_or_batches_and_a_tuple_is_a_choice(cli, torch):
+def test_a_list_of_tensors_is_elements_or_batches_and_a_tuple_is_a_choice(cli):
+    torch = library("torch")
     batches = [torch.from_numpy(VALUES[:3]), torch.from_numpy(VALUES[3:])]
     torch.save(batches, "list.pt")
     torch.save(tuple(batches), "tuple.pt")
@@ -155,18 +151,21 @@ def test_a_list_of_tensors_is_elements_or_batches_and_a_tuple_is_a_choice(cli, t
     assert "'0', '1' with --column" in cli.fails("import", "tuple.pt", "new", "--torch")
 
 
-def test_a_sparse_tensor_is_explained(cli, torch):
+def test_a_sparse_tensor_is_explained(cli):
+    torch = library("torch")
     torch.save(torch.eye(2).to_sparse(), "a.pt")
     assert "to_dense()" in cli.fails("import", "a.pt", "new", "--torch")
 
 
-def test_torch_never_runs_what_a_file_asks_for(cli, torch):
+def test_torch_never_runs_what_a_file_asks_for(cli):
+    torch = library("torch")
     torch.save({"x": torch.ones(2), "trap": Trap()}, "a.pt")
     assert "mkdir" in cli.fails("import", "a.pt", "new", "--torch", "--column", "x")
     assert os.listdir() == ["a.pt"]
 
 
-def test_a_folder_of_torch_samples_with_labels(cli, torch):
+def test_a_folder_of_torch_samples_with_labels(cli):
+    torch = library("torch")
     os.mkdir("in")
     for index, value in enumerate(VALUES):
         torch.save({"x": torch.from_numpy(value), "caption": f"né {index}"}, f"in/{index}.pt")

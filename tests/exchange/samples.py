@@ -1,6 +1,7 @@
-"""Values of every dtype, for round trips."""
+"""Values of every dtype for round trips, and the libraries that they go through."""
 
 import numpy as np
+import pytest
 
 from tastore import records
 from tastore._model.dtypes import SMALL_FLOATS, as_dtype
@@ -12,6 +13,11 @@ NUMBERS += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 UNITS = ["Y", "M", "W", "D", "h", "m", "s", "ms", "us", "ns", "ps", "fs", "as", "10s"]
 TIMES = [f"{kind}64[{unit}]" for kind in ("datetime", "timedelta") for unit in UNITS]
 DTYPES = [*NUMBERS, *SMALL_FLOATS, *TIMES, "str", "bytes"]
+
+
+def library(name):
+    """Import an optional library, or skip. Skips from one place are reported in one line."""
+    return pytest.importorskip(name)
 
 
 def sample(name, shape, seed=0):

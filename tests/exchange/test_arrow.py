@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tastore
-from tests.exchange.samples import DTYPES, sample
+from tests.exchange.samples import DTYPES, library, sample
 from tests.support import assert_all_same, assert_same, file_bytes
 
 # The declared shape, and the shapes of the elements; None leaves one unwritten.
@@ -162,7 +162,7 @@ def test_damage_reaches_the_reader_as_corruption(path, form):
 
 
 def test_duckdb_queries_the_index_and_the_values(path, tmp_path):
-    duckdb = pytest.importorskip("duckdb")
+    duckdb = library("duckdb")
     ta = tastore.create(path, "int32", 4, element_shape=(None,))
     ta.scatter([0, 1, 3], [[1], [2, 3, 4], [5, 6]])
     query = "select index from elements where shape[1] > 1 order by nbytes"
@@ -173,7 +173,7 @@ def test_duckdb_queries_the_index_and_the_values(path, tmp_path):
 
 
 def test_polars_queries_the_index_and_hands_the_values_back(path, form, tmp_path):
-    polars = pytest.importorskip("polars")
+    polars = library("polars")
     ta = form.create(path, 3).scatter([0, 2], [form.value(0), form.value(2)])
     index = polars.DataFrame(ta.index())
     assert index.filter(polars.col("state") == "unwritten")["index"].to_list() == [1]

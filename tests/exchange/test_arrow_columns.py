@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 import tastore
+from tests.exchange.samples import library
 from tests.exchange.test_arrow import through_ipc, through_parquet
 from tests.exchange.test_arrow_import import listed
 from tests.support import assert_all_same, assert_same
@@ -69,7 +70,7 @@ def test_a_permutation_applies_to_the_tensors_within_a_list(path):
 
 
 def test_hugging_face_lists_of_arrays(path):
-    datasets = pytest.importorskip("datasets")
+    datasets = library("datasets")
     features = datasets.Features(x=datasets.Sequence(datasets.Array2D((2, 3), "float32")))
     ta = tastore.from_arrow(datasets.Dataset.from_dict({"x": [X[:1], X[1:]]}, features), path)
     assert ta.element_shape == (None, 2, 3)
@@ -108,7 +109,7 @@ def test_lances_bfloat16(path, route):
 
 
 def test_a_nan_that_pandas_wrote_as_null_comes_back(path):
-    pandas, values = pytest.importorskip("pandas"), X[:, 0].copy()
+    pandas, values = library("pandas"), X[:, 0].copy()
     values[1, 1] = np.nan
     path.with_suffix(".pq").write_bytes(pandas.DataFrame({"emb": list(values)}).to_parquet())
     assert_same(tastore.from_arrow(path.with_suffix(".pq"), path).stack(), values)

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tastore
+from tests.exchange.samples import library
 from tests.support import assert_all_same, assert_same
 
 
@@ -143,7 +144,7 @@ def test_hugging_face_arrays_declare_their_shape(path, shape, rows, layout):
 
 
 def test_a_hugging_face_dataset_in_its_selected_order(tmp_path):
-    datasets = pytest.importorskip("datasets")
+    datasets = library("datasets")
     features = datasets.Features(x=datasets.Array2D((None, 2), "int8"))
     rows = [[[1, 2]], [[3, 4], [5, 6]]]
     dataset = datasets.Dataset.from_dict({"x": rows}, features=features)
@@ -233,7 +234,7 @@ def test_every_holder_of_arrow_data(tmp_path):
 
 
 def test_polars_frames_and_series(tmp_path):
-    polars = pytest.importorskip("polars")
+    polars = library("polars")
     frame = polars.DataFrame({"text": ["a", None], "x": [[1], None]})
     assert listed(tastore.from_arrow(frame, tmp_path / "a")) == [[1], None]
     assert listed(tastore.from_arrow(frame["text"], tmp_path / "b")) == ["a", None]

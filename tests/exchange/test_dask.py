@@ -2,6 +2,7 @@
 
 import gc
 import os
+import runpy
 import signal
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ import zarr
 
 import tastore
 from tests.exchange import s3_server
-from tests.support import assert_all_same, assert_same, file_bytes
+from tests.support import ROOT, assert_all_same, assert_same, file_bytes
 
 dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
@@ -312,6 +313,13 @@ def test_no_value_of_a_bag_goes_through_the_client(client, path):
     ta = tastore.from_dask(bag, path, progress=True)
     assert_all_same(ta, [np.full(i % 3, i) for i in range(9000)])
     assert ta.to_dask().map(len).sum().compute() == 9000
+
+
+def test_the_example_runs_on_a_cluster(client, tmp_path, capsys):
+    runpy.run_path(str(ROOT / "examples" / "dask_cluster.py"))["main"](tmp_path)
+    printed = capsys.readouterr().out
+    assert "standard deviation: 1.00" in printed
+    assert "events: 20000 ragged" in printed
 
 
 def test_a_task_that_fails_on_a_cluster_raises_its_own_error(client, path):

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tastore
-from tests.exchange.samples import sample
+from tests.exchange.samples import library, sample
 from tests.exchange.test_arrow import LAYOUTS, through_parquet
 from tests.support import assert_all_same
 
@@ -22,7 +22,7 @@ CASES = {
 
 
 def with_datasets(file):
-    datasets = pytest.importorskip("datasets")
+    datasets = library("datasets")
     return list(datasets.Dataset.from_parquet(file, cache_dir=f"{file}.cache")["value"])
 
 
@@ -30,12 +30,12 @@ def with_duckdb(file):
     def as_lists(value):
         return list(map(as_lists, value)) if isinstance(value, list | tuple) else value
 
-    rows = pytest.importorskip("duckdb").read_parquet(file).fetchall()
+    rows = library("duckdb").read_parquet(file).fetchall()
     return [as_lists(value) for (value,) in rows]
 
 
 def with_polars(file):
-    return pytest.importorskip("polars").read_parquet(file)["value"].to_list()
+    return library("polars").read_parquet(file)["value"].to_list()
 
 
 @pytest.mark.parametrize("read", [with_datasets, with_duckdb, with_polars])

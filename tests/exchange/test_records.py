@@ -14,7 +14,7 @@ import zarr
 import tastore
 from tastore import records
 from tastore.records import Field
-from tests.exchange.samples import assert_same_records, sample_records
+from tests.exchange.samples import assert_same_records, library, sample_records
 from tests.exchange.test_arrow import through_parquet
 
 
@@ -152,7 +152,7 @@ def test_stock_zarr_lists_and_reads_the_group_without_a_warning(path):
 
 
 def test_xarray_opens_the_group(path):
-    xarray = pytest.importorskip("xarray")
+    xarray = library("xarray")
     ds = sample_records(path)
     with warnings.catch_warnings(action="error"):
         whole = xarray.open_zarr(ds.to_zarr().store, chunks=None).load()

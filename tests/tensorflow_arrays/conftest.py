@@ -1,10 +1,20 @@
+import gc
+
 import pytest
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Hide the older objects from the collector, which takes most of a second to visit them."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(params=["eager", "tape outside", "tape inside"])
 def differentiate(request):
     """Return the result of `program(ta, *inputs)` and its gradients, in each way to get them."""
-    tf = pytest.importorskip("tensorflow")
+    import tensorflow as tf
 
     def with_tape(program):
         def run(ta, *inputs):

@@ -5,10 +5,7 @@ import re
 import pytest
 
 import tastore
-
-tf = pytest.importorskip("tensorflow")
-
-from tastore.tensorflow import TensorArray  # noqa: E402
+from tests.tensorflow_arrays.support import TensorArray, tf
 
 LACKED = {name for name in dir(tastore.TensorArray) if not hasattr(TensorArray, name)}
 # Also plain words, or an argument.

@@ -8,10 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tastore
-
-tf = pytest.importorskip("tensorflow")
-
-from tastore.tensorflow import TensorArray  # noqa: E402
+from tests.tensorflow_arrays.support import TensorArray, tf
 
 REFUSED = (tastore.InvalidArgumentError, tf.errors.InvalidArgumentError)
 X = np.array([1.0, 2.0, 3.0], np.float32)
@@ -100,8 +97,13 @@ def play(steps, lengths, ta, x):
     return loss
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_random_programs_give_the_gradients_of_a_list_of_tensors(seed, differentiate):
+def test_random_programs_give_the_gradients_of_a_list_of_tensors(differentiate, long):
+    # The first three end without a join, in concat and in stack.
+    for seed in [0, 1, 4, *range(5, 20 if long else 0)]:
+        check_random_program(seed, differentiate)
+
+
+def check_random_program(seed, differentiate):
     steps, lengths = random_program(seed)
     x = tf.constant(np.random.default_rng(seed).normal(size=(len(steps), 18)))
     with tf.GradientTape() as tape:

@@ -6,10 +6,7 @@ import weakref
 import pytest
 
 import tastore
-
-tf = pytest.importorskip("tensorflow")
-
-from tastore.tensorflow import _internals  # noqa: E402
+from tests.tensorflow_arrays.support import _internals, tf
 
 
 class Box(_internals.Composite):

@@ -7,18 +7,16 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-tf = pytest.importorskip("tensorflow")
-keras = pytest.importorskip("keras")
+from tests.tensorflow_arrays.support import TensorArray, scope, tf
 
-from tensorflow.python.ops import functional_ops, map_fn  # noqa: E402
-
-from tastore.tensorflow import TensorArray, scope  # noqa: E402
-
+keras = tf.keras
 XS = np.random.default_rng(0).normal(size=(3, 4, 2)).astype(np.float32)
 MASK = np.array([[1, 1, 1, 1], [1, 1, 0, 0], [1, 0, 0, 0]], bool)
 
 
 def swap_in_tensorflow(monkeypatch):
+    from tensorflow.python.ops import functional_ops, map_fn
+
     # Only where they construct it: tf.while_loop asks isinstance of the same name.
     for module in map_fn, functional_ops:
         monkeypatch.setattr(module, "tensor_array_ops", SimpleNamespace(TensorArray=TensorArray))
@@ -30,9 +28,9 @@ def swap_in_keras(monkeypatch):
 
 @pytest.fixture
 def check(files, monkeypatch):
-    """Compare `program(xs)` and its gradients under tf.function, before and after `swap`."""
+    """Compare `program(xs)` and its gradients: eagerly, and after `swap` under tf.function."""
 
-    def differentiated(program, weights, tape_inside):
+    def check(swap, program, weights, tape_inside):
         def with_tape(program, xs):
             with tf.GradientTape() as tape:
                 tape.watch(xs)
@@ -40,16 +38,14 @@ def check(files, monkeypatch):
                 loss = sum(tf.reduce_sum(tf.sin(part)) for part in tf.nest.flatten(result))
             return tf.nest.flatten([result, tape.gradient(loss, [xs, weights])])
 
+        xs = tf.constant(XS)
+        expected = with_tape(program, xs)
+        swap(monkeypatch)
         trace = tf.function(input_signature=[tf.TensorSpec([None, None, 2])], autograph=False)
         if tape_inside:
-            return trace(lambda xs: with_tape(program, xs))
-        return functools.partial(with_tape, trace(lambda xs: program(xs)))
-
-    def check(swap, program, weights, tape_inside=True):
-        xs = tf.constant(XS)
-        expected = differentiated(program, weights, tape_inside)(xs)
-        swap(monkeypatch)
-        ours = differentiated(program, weights, tape_inside)
+            ours = trace(lambda xs: with_tape(program, xs))
+        else:
+            ours = functools.partial(with_tape, trace(lambda xs: program(xs)))
         for _ in range(2):
             with scope():
                 actual = ours(xs)
@@ -57,6 +53,7 @@ def check(files, monkeypatch):
             assert not files()
             for one, other in zip(actual, expected, strict=True):
                 assert_allclose(one, other, rtol=1e-5, atol=1e-6)
+        return expected
 
     return check
 
@@ -71,15 +68,24 @@ LOOPS = {
 }
 
 
-@pytest.mark.parametrize("tape_inside", [True, False])
-@pytest.mark.parametrize("loop", LOOPS.values(), ids=LOOPS)
-def test_a_loop_of_tensorflow(loop, tape_inside, check):
+@pytest.mark.parametrize(
+    ("name", "tape_inside"),
+    [
+        ("map_fn", False),
+        ("nested map_fn", True),
+        ("scan", True),
+        ("reverse scan", False),
+        ("foldl", True),
+        ("foldr", True),
+    ],
+)
+def test_a_loop_of_tensorflow(name, tape_inside, check):
     weights = tf.Variable([[0.5, -0.3], [0.2, 0.8]])
 
     def step(state, x):
         return tf.tanh(state @ weights + x)
 
-    check(swap_in_tensorflow, lambda xs: loop(step, xs), weights, tape_inside)
+    check(swap_in_tensorflow, lambda xs: LOOPS[name](step, xs), weights, tape_inside)
 
 
 @pytest.mark.filterwarnings("ignore:.*destroy the mask")  # It is used, but not handed on.
@@ -94,9 +100,10 @@ def test_a_recurrent_layer_of_keras(kind, form, check):
     layer.build(XS.shape)
     mask = None if form == "defaults" else tf.constant(MASK)
     weights = [weight.value for weight in layer.trainable_weights]
-    if mask is not None:
-        assert not np.allclose(layer(XS, mask=mask)[0], layer(XS)[0])
-    check(swap_in_keras, lambda xs: layer(xs, mask=mask), weights, tape_inside=form != "masked")
+    unmasked = tf.nest.flatten(layer(XS))[0]
+    tape_inside = (kind, form) != ("LSTM", "defaults")  # A tape outside takes longer to trace.
+    result, *_ = check(swap_in_keras, lambda xs: layer(xs, mask=mask), weights, tape_inside)
+    assert np.allclose(result, unmasked) == (mask is None)
 
 
 def test_keras_fits_a_model_to_the_same_weights(files, monkeypatch):

@@ -5,11 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tastore
-
-tf = pytest.importorskip("tensorflow")
-
-from tastore.tensorflow import TensorArray  # noqa: E402
-from tests.tensorflow_arrays.test_autodiff import ListOfTensors, play  # noqa: E402
+from tests.tensorflow_arrays.support import TensorArray, tf
+from tests.tensorflow_arrays.test_autodiff import ListOfTensors, play
 
 X = np.array([1.0, 2.0, 3.0], np.float32)
 
@@ -18,8 +15,12 @@ def floats(size=3, **options):
     return TensorArray(tf.float32, size, overwrite=True, **options)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_programs_give_the_gradients_of_a_list_of_tensors(seed, differentiate):
+def test_random_programs_give_the_gradients_of_a_list_of_tensors(differentiate, long):
+    for seed in range(12 if long else 1):  # Each has every op.
+        check_random_program(seed, differentiate)
+
+
+def check_random_program(seed, differentiate):
     rng, everything = np.random.default_rng(seed), [0, 1, 2]
     steps = [("unstack", everything)]
     for op in rng.permutation(2 * ["write", "scatter", "read", "gather"] + ["unstack", "split"]):

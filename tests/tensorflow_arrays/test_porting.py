@@ -1,15 +1,14 @@
 """tastore.tensorflow.TensorArray behaves like tf.TensorArray, or says why not."""
 
+import runpy
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import tastore
-from tests.support import ROOT, run_python
-
-tf = pytest.importorskip("tensorflow")
-
-from tastore.tensorflow import TensorArray  # noqa: E402
+from tests.support import ROOT
+from tests.tensorflow_arrays.support import TensorArray, tf
 
 ROWS = np.arange(6, dtype=np.float32).reshape(3, 2)
 
@@ -240,18 +239,14 @@ def test_a_dataset_may_read_an_array_in_parallel():
     assert [int(value) for value in dataset] == list(range(0, 100, 2))
 
 
-def test_the_example_trains_like_its_twin_and_leaves_no_file(tmp_path):
-    code = """
-        import runpy, sys, tempfile
-        script, tempfile.tempdir = sys.argv[1:]
-        sys.argv[1:] = ["--steps", "20", "--length", "16"]
-        runpy.run_path(script, run_name="__main__")
-    """
-    printed = run_python(code, ROOT / "examples" / "tensorflow_rnn.py", tmp_path)
+def test_the_example_trains_like_its_twin_and_leaves_no_file(files, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["", "--steps", "20", "--length", "8"])
+    runpy.run_path(str(ROOT / "examples" / "tensorflow_rnn.py"), run_name="__main__")
+    printed = capsys.readouterr().out
     losses = np.array([line.split()[1:] for line in printed.splitlines()[2:-1]], float)
     np.testing.assert_allclose(losses[:, 0], losses[:, 1], atol=2e-3)
     assert losses[-1, 1] < losses[0, 1] - 1
-    assert not list(tmp_path.glob("tastore-*"))
+    assert not files()
 
 
 def test_a_traced_read_gives_zeros_of_the_shape_that_another_branch_would_write():

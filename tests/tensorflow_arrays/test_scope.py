@@ -9,10 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tastore
-
-tf = pytest.importorskip("tensorflow")
-
-from tastore.tensorflow import TensorArray, scope  # noqa: E402
+from tests.tensorflow_arrays.support import TensorArray, scope, tf
 
 X = np.array([1.0, 2.0, 3.0], np.float32)
 

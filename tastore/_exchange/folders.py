@@ -94,7 +94,8 @@ def _walk(folder: Path, prefix: str, above: tuple[Path, ...]) -> Iterator[str]:
 def _saved_dataset(folder: Path) -> list[str] | None:
     """Return the files of a Hugging Face dataset. Caches and earlier saves may lie beside them."""
     text = (folder / "state.json").read_bytes()
-    if b"_data_files" not in text:  # Another program's state.
-        return None
+    # Either mark will do, so that a state which was cut short is refused, and not passed over.
+    if b"_data_files" not in text and not (folder / "dataset_info.json").exists():
+        return None  # It is another program's state.
     with reading(str(folder / "state.json"), "the state of a Hugging Face dataset"):
         return [str(file["filename"]) for file in json.loads(text)["_data_files"]]

@@ -115,6 +115,14 @@ def test_a_saved_hugging_face_dataset_is_what_its_state_lists(cli):
     assert "00001-of-00002" in cli.fails("import", "in", "none")
 
 
+@pytest.mark.parametrize("state", ["", '{"_data', '{"_data_files": [{"filename"', "{}"])
+def test_a_saved_dataset_whose_state_is_broken_is_not_read_as_all_its_files(cli, state):
+    write_parts([1], [2])
+    Path("in/dataset_info.json").write_text("{}")
+    Path("in/state.json").write_text(state)
+    assert "state.json as the state of a Hugging Face" in cli.fails("import", "in", "new")
+
+
 def test_results_in_hugging_faces_cache_are_not_rows(cli):
     write_parts([1])
     Path("in/dataset_info.json").write_text("{}")

@@ -16,6 +16,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import safetensors.numpy
+from timing import report
 
 import tastore
 
@@ -59,6 +60,7 @@ def main():
     values = np.add.outer(np.arange(length, dtype="f4"), np.linspace(0, 1, WIDTH, dtype="f4"))
 
     print("| Source | Program | Seconds | Peak MiB | tastore ÷ this |\n|---|---|---:|---:|---:|")
+    checks = {}
     for kind in args.only:
         programs = {
             "read and save": f"{READS[kind]}; {SAVE}",
@@ -77,9 +79,10 @@ def main():
         for name in programs:
             peak = max(one[name][1] for one in rounds)
             print(f"| {kind} | {name} | {seconds[name]:.2f} | {peak:,.0f} | {ratios[name]:.2f} |")
-        if ratios["read and save"] > TARGET:
-            print(f"MISSED: {kind} takes more than {TARGET} times the read and the save")
+        is_within = ratios["read and save"] <= TARGET
+        checks[f"{kind} takes at most {TARGET} times the read and the save"] = is_within
+    return report(checks)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

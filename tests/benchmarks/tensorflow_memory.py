@@ -10,11 +10,12 @@ import argparse
 import functools
 import json
 import math
+import resource
 import subprocess
 import sys
 import time
 
-from scan_memory import peak_mib
+from timing import report
 
 # What each program does, and the most memory that the stand-in may take as a share of TensorFlow's.
 PROGRAMS = {
@@ -77,6 +78,10 @@ def programs(tf, make, shape):
     }
 
 
+def peak_mib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
 def measure(name, kind, options):
     import tensorflow as tf
 
@@ -99,25 +104,26 @@ def in_a_process(name, kind):
     return json.loads(subprocess.check_output(command))
 
 
-def report(options):
-    """Print the table, and return what went wrong."""
+def compare(options):
+    """Print the table, and return each claim with whether it holds."""
     element_kib = 4 * math.prod(options.shape) / 2**10
     print(
         f"{options.steps:,} steps of {element_kib:,.0f} KiB. MiB is the peak RSS that a run adds."
         "\n\n| | MiB, `tf.TensorArray` | MiB, tastore | Time against `tf.TensorArray` |"
         "\n|---|---:|---:|---:|"
     )
-    faults = []
+    checks = {}
     for name in options.only:
         title, target = PROGRAMS[name]
         theirs, ours = in_a_process(name, "tensorflow"), in_a_process(name, "tastore")
         ratio = ours["seconds"] / theirs["seconds"]
         print(f"| {title} | {theirs['mib']:,.0f} | {ours['mib']:,.0f} | {ratio:.1f} |", flush=True)
-        if not math.isclose(ours["result"], theirs["result"], rel_tol=1e-4):
-            faults.append(f"WRONG: {name} gives {ours['result']}, not {theirs['result']}")
-        if target and ours["mib"] > target * theirs["mib"]:
-            faults.append(f"MISSED: {name} takes over {target} times TensorFlow's memory")
-    return faults
+        is_same = math.isclose(ours["result"], theirs["result"], rel_tol=1e-4)
+        checks[f"{name} gives TensorFlow's result"] = is_same
+        if target:
+            is_within = ours["mib"] <= target * theirs["mib"]
+            checks[f"{name} takes at most {target} times TensorFlow's memory"] = is_within
+    return checks
 
 
 def main():
@@ -130,7 +136,7 @@ def main():
     options = parser.parse_args()
     if options.measure:
         return measure(*options.measure, options)
-    return "\n".join(report(options)) or None
+    return report(compare(options))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import pytest
 import zarr
 
 import tastore
-from tastore._exchange.files import npy_format
+from tastore._exchange.files import npy_format, tensor_rows
 from tests.exchange.samples import sample
 from tests.support import assert_all_same, assert_same
 
@@ -46,6 +46,7 @@ def test_npy_in_any_order_and_byte_order(cli, name, dtype, order):
 @pytest.mark.parametrize("shape", [(7, 3, 5), (35, 3), (2, 50)])
 def test_fortran_order_larger_than_a_tile(cli, monkeypatch, shape, tile_bytes):
     monkeypatch.setattr(npy_format, "_TILE_BYTES", tile_bytes)
+    monkeypatch.setattr(tensor_rows, "BLOCK_BYTES", 1)  # Or one read would take the whole array.
     value = sample("int32", shape)
     np.savez_compressed("a.npz", np.asfortranarray(value))
     np.save("a.npy", np.asfortranarray(value))

@@ -2,8 +2,8 @@
 
     python tests/benchmarks/tensorflow_memory.py
 
-Each run has a process of its own. The exit status is 1 if the two give different results, or if
-the stand-in misses a target.
+Each side of a comparison has a process of its own. The exit status is 1 if the two give different
+results, or if the stand-in misses a target.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import functools
 import json
 import math
 import resource
+import statistics
 import subprocess
 import sys
 import time
@@ -90,13 +91,17 @@ def measure(name, kind, options):
     on_disk = functools.partial(TensorArray, directory=options.directory)
     make = on_disk if kind == "tastore" else tf.TensorArray
     program = tf.function(programs(tf, make, options.shape)[name])
-    with scope():
-        program(tf.constant(2))
-    before, start = peak_mib(), time.perf_counter()
-    with scope():
-        result = float(program(tf.constant(options.steps)))
-    seconds = time.perf_counter() - start
-    print(json.dumps({"mib": peak_mib() - before, "seconds": seconds, "result": result}))
+
+    def run(steps):
+        started = time.perf_counter()
+        with scope():
+            result = float(program(tf.constant(steps)))
+        return result, time.perf_counter() - started, peak_mib()
+
+    *_, before = run(2)
+    results, seconds, peaks = zip(*(run(options.steps) for _ in range(options.rounds)), strict=True)
+    found = {"mib": peaks[0] - before, "seconds": statistics.median(seconds), "result": results[0]}
+    print(json.dumps(found))
 
 
 def in_a_process(name, kind):
@@ -130,6 +135,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=PROGRAMS)
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--rounds", type=int, default=3, help="the time is their median")
     parser.add_argument("--shape", type=int, nargs=2, default=[256, 256], help="of an element")
     parser.add_argument("--directory", help="a folder on a real disk, for the arrays")
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)

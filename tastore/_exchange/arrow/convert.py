@@ -4,12 +4,7 @@ import os
 import warnings
 from typing import Any
 
-import pyarrow as pa
-
-from tastore._array.blocks import Records
 from tastore._array.tensor_array import TensorArray
-from tastore._exchange.arrow.export import to_arrow
-from tastore._exchange.exporting import arrays_of, records_options
 from tastore._exchange.importing import import_array
 from tastore._exchange.refusals import listed
 from tastore._exchange.source import Source
@@ -55,10 +50,6 @@ def from_arrow(
     """
     source = source_of(data)
     return import_array(source, source.choose(column), path, progress=progress, **create_options)
-
-
-def records_to_arrow(records: Records, plain: bool) -> pa.RecordBatchReader:
-    return to_arrow(arrays_of(records), len(records), plain, records_options(records))
 
 
 def source_of(data: Any) -> Source:

@@ -2,12 +2,13 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from tastore._array import blocks
+from tastore._array.blocks import Stored
 from tastore._array.tensor_array import TensorArray
 from tastore._exchange.arrow.values import (
     EXTENSION_METADATA,
@@ -18,8 +19,8 @@ from tastore._exchange.arrow.values import (
     arrow_type,
     to_arrow_values,
 )
-from tastore._exchange.exporting import attrs_of, bounded_indices
-from tastore._exchange.source import RECORDS_KEY, Options
+from tastore._exchange.exporting import arrays_of, attrs_of, bounded_indices, records_options
+from tastore._exchange.source import RECORDS_KEY
 from tastore._model.dtypes import Array, DType, dtype_name, is_small_float, is_text, zero_of
 from tastore._model.errors import ShapeError
 from tastore._model.indices import Block, as_index_array, elements_of
@@ -27,12 +28,11 @@ from tastore._model.limits import MAX_DIMENSION
 from tastore._model.shapes import Shape, is_full
 
 
-def to_arrow(
-    arrays: Mapping[str, TensorArray], size: int, plain: bool, shared: Options | None = None
-) -> pa.RecordBatchReader:
-    """Stream the first `size` elements of an array, or of fields. Each batch is of one commit."""
+def to_arrow(stored: Stored, size: int, plain: bool) -> pa.RecordBatchReader:
+    """Stream the first `size` elements or records. Each batch is read from one commit."""
+    arrays, options = arrays_of(stored), records_options(stored)
     fields = [_field(name, ta, plain) for name, ta in arrays.items()]
-    schema = pa.schema(fields, {RECORDS_KEY: json.dumps(shared)} if shared else None)
+    schema = pa.schema(fields, {RECORDS_KEY: json.dumps(options)} if options else None)
 
     def batches() -> Iterator[pa.RecordBatch]:
         # A few MiB or one element at a time, which stays within Arrow's 32-bit offsets.

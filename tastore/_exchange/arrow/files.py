@@ -14,7 +14,6 @@ from tastore._exchange.arrow.export import to_arrow
 from tastore._exchange.arrow.nesting import ColumnPath
 from tastore._exchange.arrow.slicing import bounded_slices
 from tastore._exchange.arrow.table_source import Table, TableSource
-from tastore._exchange.exporting import arrays_of, records_options
 from tastore._exchange.folders import first_bytes
 from tastore._exchange.memory import rows_that_fit
 from tastore._exchange.refusals import reading
@@ -42,7 +41,7 @@ def export_table(
     suffix: str, plain: bool, stored: Stored, size: int, target: Path, advance: Advance
 ) -> None:
     """Write the first `size` elements or records in the format of `suffix`."""
-    reader = to_arrow(arrays_of(stored), size, plain, records_options(stored))
+    reader = to_arrow(stored, size, plain)
     try:
         with target.open("wb") as sink, WRITERS[suffix](sink, reader.schema) as writer:
             for batch in reader:

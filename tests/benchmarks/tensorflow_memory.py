@@ -2,19 +2,21 @@
 
     python tests/benchmarks/tensorflow_memory.py
 
-Each run has a process of its own. The exit status is 1 if the two give different results, or if
-the stand-in misses a target.
+Each side of a comparison has a process of its own. The exit status is 1 if the two give different
+results, or if the stand-in misses a target.
 """
 
 import argparse
 import functools
 import json
 import math
+import resource
+import statistics
 import subprocess
 import sys
 import time
 
-from scan_memory import peak_mib
+from timing import report
 
 # What each program does, and the most memory that the stand-in may take as a share of TensorFlow's.
 PROGRAMS = {
@@ -77,6 +79,10 @@ def programs(tf, make, shape):
     }
 
 
+def peak_mib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
 def measure(name, kind, options):
     import tensorflow as tf
 
@@ -85,13 +91,17 @@ def measure(name, kind, options):
     on_disk = functools.partial(TensorArray, directory=options.directory)
     make = on_disk if kind == "tastore" else tf.TensorArray
     program = tf.function(programs(tf, make, options.shape)[name])
-    with scope():
-        program(tf.constant(2))
-    before, start = peak_mib(), time.perf_counter()
-    with scope():
-        result = float(program(tf.constant(options.steps)))
-    seconds = time.perf_counter() - start
-    print(json.dumps({"mib": peak_mib() - before, "seconds": seconds, "result": result}))
+
+    def run(steps):
+        started = time.perf_counter()
+        with scope():
+            result = float(program(tf.constant(steps)))
+        return result, time.perf_counter() - started, peak_mib()
+
+    *_, before = run(2)
+    results, seconds, peaks = zip(*(run(options.steps) for _ in range(options.rounds)), strict=True)
+    found = {"mib": peaks[0] - before, "seconds": statistics.median(seconds), "result": results[0]}
+    print(json.dumps(found))
 
 
 def in_a_process(name, kind):
@@ -99,38 +109,40 @@ def in_a_process(name, kind):
     return json.loads(subprocess.check_output(command))
 
 
-def report(options):
-    """Print the table, and return what went wrong."""
+def compare(options):
+    """Print the table, and return each claim with whether it holds."""
     element_kib = 4 * math.prod(options.shape) / 2**10
     print(
         f"{options.steps:,} steps of {element_kib:,.0f} KiB. MiB is the peak RSS that a run adds."
         "\n\n| | MiB, `tf.TensorArray` | MiB, tastore | Time against `tf.TensorArray` |"
         "\n|---|---:|---:|---:|"
     )
-    faults = []
+    checks = {}
     for name in options.only:
         title, target = PROGRAMS[name]
         theirs, ours = in_a_process(name, "tensorflow"), in_a_process(name, "tastore")
         ratio = ours["seconds"] / theirs["seconds"]
         print(f"| {title} | {theirs['mib']:,.0f} | {ours['mib']:,.0f} | {ratio:.1f} |", flush=True)
-        if not math.isclose(ours["result"], theirs["result"], rel_tol=1e-4):
-            faults.append(f"WRONG: {name} gives {ours['result']}, not {theirs['result']}")
-        if target and ours["mib"] > target * theirs["mib"]:
-            faults.append(f"MISSED: {name} takes over {target} times TensorFlow's memory")
-    return faults
+        is_same = math.isclose(ours["result"], theirs["result"], rel_tol=1e-4)
+        checks[f"{name} gives TensorFlow's result"] = is_same
+        if target:
+            is_within = ours["mib"] <= target * theirs["mib"]
+            checks[f"{name} takes at most {target} times TensorFlow's memory"] = is_within
+    return checks
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=PROGRAMS)
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--rounds", type=int, default=3, help="the time is their median")
     parser.add_argument("--shape", type=int, nargs=2, default=[256, 256], help="of an element")
     parser.add_argument("--directory", help="a folder on a real disk, for the arrays")
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.measure:
         return measure(*options.measure, options)
-    return "\n".join(report(options)) or None
+    return report(compare(options))
 
 
 if __name__ == "__main__":

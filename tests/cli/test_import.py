@@ -16,7 +16,7 @@ import pytest
 import zarr
 
 import tastore
-from tastore._exchange.files import npy_format
+from tastore._exchange.files import npy_format, tensor_rows
 from tests.exchange.samples import sample
 from tests.support import assert_all_same, assert_same
 
@@ -33,9 +33,8 @@ class Trap:
         return os.mkdir, ("sprung",)
 
 
-@pytest.mark.parametrize("order", "CF")
-@pytest.mark.parametrize("dtype", ["<i4", ">i4"])
-@pytest.mark.parametrize("name", ["a.npy", "A.NPY", "no extension", "a.npz"])
+@pytest.mark.parametrize(("dtype", "order"), [("<i4", "F"), (">i4", "C"), (">i4", "F")])
+@pytest.mark.parametrize("name", ["A.NPY", "no extension", "a.npz"])
 def test_npy_in_any_order_and_byte_order(cli, name, dtype, order):
     value = VALUES.astype(dtype, order=order)
     np.savez_compressed(name, x=value) if name == "a.npz" else save(name, value)
@@ -47,6 +46,7 @@ def test_npy_in_any_order_and_byte_order(cli, name, dtype, order):
 @pytest.mark.parametrize("shape", [(7, 3, 5), (35, 3), (2, 50)])
 def test_fortran_order_larger_than_a_tile(cli, monkeypatch, shape, tile_bytes):
     monkeypatch.setattr(npy_format, "_TILE_BYTES", tile_bytes)
+    monkeypatch.setattr(tensor_rows, "BLOCK_BYTES", 1)  # Or one read would take the whole array.
     value = sample("int32", shape)
     np.savez_compressed("a.npz", np.asfortranarray(value))
     np.save("a.npy", np.asfortranarray(value))

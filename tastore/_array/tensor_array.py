@@ -706,9 +706,8 @@ class TensorArray:
             With `plain`, if the elements differ in rank.
         """
         from tastore._exchange.arrow.export import to_arrow
-        from tastore._exchange.source import UNNAMED
 
-        return to_arrow({UNNAMED: self}, len(self), plain)
+        return to_arrow(self, len(self), plain)
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         return self.to_arrow().__arrow_c_stream__(requested_schema)

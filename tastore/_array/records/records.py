@@ -371,9 +371,9 @@ class Records:
 
     def to_arrow(self, *, plain: bool = False) -> "pa.RecordBatchReader":
         """Stream a table with a column for each field; unwritten and cleared records are null."""
-        from tastore._exchange.arrow.convert import records_to_arrow
+        from tastore._exchange.arrow.export import to_arrow
 
-        return records_to_arrow(self, plain)
+        return to_arrow(self, len(self), plain)
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
         return self.to_arrow().__arrow_c_stream__(requested_schema)

@@ -95,12 +95,14 @@ def _damaged_in_shard(shard: int, view: View) -> list[int]:
     return view.damaged(view.shard_entries(shard, lenient=True))
 
 
-def wait(handle: Handle, index: int, timeout: float | None, limit: int | None = None) -> None:
-    """Poll until the element has been written. `limit` is the size that a ring never passes."""
+def wait(handle: Handle, index: int, timeout: float | None, is_ring: bool = False) -> None:
+    """Poll until the element has been written or, in a ring, the record of that count."""
 
     def is_written(view: View) -> bool:
+        if is_ring and index >= 0:
+            return view.appended > index
         may_grow = handle.manifest.dynamic_size and handle.version is None
-        most = (limit or MAX_SIZE) if may_grow else view.size
+        most = MAX_SIZE if may_grow else view.size
         if not 0 <= index < most:
             raise take.out_of_range(handle.where, index, view.size)
         if (state := view.state(index)) == DAMAGED:

@@ -12,7 +12,7 @@ from tastore._array.options import check_resumable
 from tastore._engine.store import Store, open_store
 from tastore._folders.folder import Folder
 from tastore._folders.local import LocalFolder
-from tastore._folders.location import locate
+from tastore._folders.location import as_absence, locate
 from tastore._folders.store_detection import read_manifest
 from tastore._format.link import split_version_id
 from tastore._format.manifest import IsLinkError, Manifest, RecordsManifest, StoreManifest, new_uuid
@@ -23,6 +23,7 @@ from tastore._model.errors import (
     ArrayExistsError,
     ArrayNotFoundError,
     InvalidArgumentError,
+    StorageError,
     TensorArrayError,
     gone,
     storage_error,
@@ -94,6 +95,8 @@ def open_stored(
     try:
         store = _open_store(locate(path, mode == "r+", storage_options), uuid, version)
         handle = Handle(store, mode == "r+" and isinstance(store, Store), None, storage_options)
+    except StorageError as error:
+        raise as_absence(error, location) from None
     except ArrayNotFoundError:
         if (field := _open_field(location, storage_options, uuid, version)) is None:
             raise

@@ -106,7 +106,8 @@ class _Buffer:
                 raise ShapeError(
                     f"Cannot align the rows of index {indices[at]}: {self._handles[0].where} has "
                     f"{first[at]}, but {handle.where} has {lengths[at]}. Use select to choose "
-                    "fields whose first dimensions agree."
+                    "fields whose first dimensions agree. If one holds padding, it was missing "
+                    "from `lengths` when it was written."
                 )
         return first
 
@@ -142,6 +143,10 @@ def row_batches(
     step = as_count(batch_size, "batch_size", where)
     buffer = _Buffer(handles, as_count(buffer_bytes, "buffer_bytes", where))
     for handle in handles:
+        if len(handles) > 1 and handle.manifest.element_shape == ():
+            raise ShapeError(
+                f"Cannot take rows of {handle.where}: it is a scalar. Use select to leave it out."
+            )
         take.check_has_rows(handle.where, 0, handle.header().element_shape)
     rng = streaming.random_generator(seed) if shuffle else None
     order = streaming.reading_order(handles[0], indices, rng)

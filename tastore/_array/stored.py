@@ -9,8 +9,8 @@ from tastore._array.handle import Handle
 from tastore._array.options import new_manifest
 from tastore._array.records.records import Records
 from tastore._array.tensor_array import TensorArray
-from tastore._folders.location import remote_folder
-from tastore._model.errors import InvalidArgumentError
+from tastore._folders.location import as_absence, remote_folder
+from tastore._model.errors import InvalidArgumentError, StorageError
 from tastore._model.locations import PathLike, StorageOptions, is_url, local_location, location_of
 from tastore._publish.lifecycle import delete_array
 from tastore._publish.own_objects import delete_remote_array
@@ -111,7 +111,10 @@ def delete(path: PathLike, *, storage_options: StorageOptions = None) -> None:
         If nothing of tastore's is there. Whatever else is there is left alone.
     """
     if is_url(path):
-        delete_remote_array(remote_folder(path, storage_options))
+        try:
+            delete_remote_array(remote_folder(path, storage_options))
+        except StorageError as error:
+            raise as_absence(error, location_of(path)) from None
     else:
         delete_array(local_location(path))
 

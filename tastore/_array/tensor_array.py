@@ -737,7 +737,7 @@ class TensorArray:
         except TensorArrayError:
             state = "closed" if self._handle.open_store is None else "unreadable"
         kind = f"{dtype_name(self.dtype)} {self.layout}"
-        return f"<TensorArray {self._handle.location!r} {kind} {state}>"
+        return f"<TensorArray {self._handle.described} {kind} {state}>"
 
     def __enter__(self) -> Self:
         return self

@@ -42,6 +42,7 @@ def flush(view: View) -> None:
     log.release_room(view.point)
 
     columns = view.columns()
+    lowest_changed = min(map(_lowest_logged, columns))
     for column, name in zip(columns, log.manifest.column_folders, strict=True):
         _apply_column(column, folder.child(name))
     manifest = read_manifest(folder)  # For its attrs, which any handle may have changed.
@@ -51,8 +52,7 @@ def flush(view: View) -> None:
     for name in {"", *manifest.column_folders}:
         folder.sync_entries(name)
 
-    changed = [shard * c.geometry.per_shard for c in columns for shard in c.logged_shards()[:1]]
-    history = [*log.base.history, (view.point.checksum, min(changed, default=view.size))]
+    history = [*log.base.history, (view.point.checksum, lowest_changed)]
     listed = [ListedShards.of(column.shards()) for column in columns]
     base = Base(
         view.size,
@@ -65,6 +65,13 @@ def flush(view: View) -> None:
     )
     folder.put(log.file.name, encode_log(manifest, base))
     folder.sync_entries()
+
+
+def _lowest_logged(view: View) -> int:
+    for shard in view.logged_shards():
+        entries, is_logged = view.entries_with_origin(view.geometry.shard_indices(shard))
+        return int(entries["index"][is_logged.argmax()])
+    return view.size
 
 
 def _apply_column(view: View, folder: LocalFolder) -> None:

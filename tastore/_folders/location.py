@@ -1,9 +1,12 @@
 """From a path or a URL to its folder."""
 
+import errno
+
 from tastore._folders.folder import Folder
 from tastore._folders.local import LocalFolder
 from tastore._folders.objects.bucket import Bucket
 from tastore._folders.objects.folder import RemoteFolder
+from tastore._model.errors import ArrayNotFoundError, StorageError
 from tastore._model.locations import PathLike, StorageOptions, is_url, local_location, split_url
 
 
@@ -16,3 +19,13 @@ def locate(path: PathLike, writable: bool, storage_options: StorageOptions = Non
     if is_url(path) and not writable:
         return remote_folder(path, storage_options)
     return LocalFolder(local_location(path), writable)
+
+
+def as_absence(error: StorageError, location: str) -> OSError:
+    """Return the error for someone who looked for an array: a missing bucket holds none."""
+    if error.errno != errno.ENXIO or not is_url(location):
+        return error
+    return ArrayNotFoundError(
+        f"There is no array at {location}: the bucket does not exist (404 NoSuchBucket). Check the "
+        "bucket's name, and the endpoint."
+    )

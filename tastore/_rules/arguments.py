@@ -144,7 +144,10 @@ def extremes(indices: Indices) -> tuple[int, int]:
 
 def last_of_each(indices: Array) -> Array:
     """Return, sorted, the position at which each distinct index comes last."""
-    return np.sort(len(indices) - 1 - np.unique(indices[::-1], return_index=True)[1])
+    order = indices.argsort(kind="stable")
+    ordered, is_last = indices[order], np.ones(len(indices), bool)
+    is_last[order[:-1]] = ordered[:-1] != ordered[1:]
+    return np.flatnonzero(is_last)
 
 
 def first_repeat(indices: Indices) -> int | None:

@@ -67,8 +67,9 @@ def ring(folder, args):
     step = {name: values[0] for name, values in steps.items()}
     batch = {name: values[:BATCH] for name, values in steps.items()}
     their_step, their_batch = tensors[0], tensors[:BATCH]
-    cursors = list(range(2000))
-    samples = [rng.integers(capacity, size=BATCH) for _ in range(300)]
+    # Enough that every round of ours pays for the flushes that come due.
+    cursors, their_cursors = range(400_000), range(10_000)
+    samples = [rng.integers(capacity, size=BATCH) for _ in range(3300)]
     their_samples = list(map(torch.from_numpy, samples))
 
     def add_and_sample(indices):
@@ -79,12 +80,22 @@ def ring(folder, args):
         storage.set(0, their_step)
         return storage.get(indices)
 
+    def append_to_new_records():
+        with records.create(folder / "growing", STEP, if_exists="replace") as new:
+            each(lambda _: new.append(step), cursors)
+
     for name, target, ours, theirs in [
         (
-            "append a record",
+            "append a record to new records, and close",
+            0.3,
+            lambda: microseconds(append_to_new_records, len(cursors)),
+            timed(lambda cursor: storage.set(cursor, their_step), their_cursors),
+        ),
+        (
+            "append a record to a full ring",
             0.3,
             timed(lambda _: ds.append(step), cursors),
-            timed(lambda cursor: storage.set(cursor, their_step), cursors),
+            timed(lambda cursor: storage.set(cursor, their_step), their_cursors),
         ),
         (
             f"add one and sample {BATCH}",

@@ -346,8 +346,11 @@ def test_a_missing_array_or_bucket_is_named(s3):
     with pytest.raises(FileNotFoundError, match=f"no array at {s3.url}"):
         tastore.open(s3.url)
     url = "s3://no-such-bucket/array"
-    for action in (tastore.open, tastore.delete, lambda url: tastore.copy(local([1]), url)):
-        assert_storage_error(partial(action, url), f"{url} .404 NoSuchBucket.*Check the bucket")
+    for action in (tastore.open, tastore.delete):
+        with pytest.raises(FileNotFoundError, match=f"{url}: the bucket does not exist"):
+            action(url)
+    upload = partial(tastore.copy, local([1]), url)
+    assert_storage_error(upload, f"{url} .404 NoSuchBucket.*Check the bucket")
 
 
 def test_without_obstore_the_error_names_the_extra(s3, monkeypatch):

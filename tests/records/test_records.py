@@ -50,6 +50,8 @@ def test_batches_and_padding(ds):
     assert elements.tolist() == rows["log"].tolist() == rows["blocks.4.resid"][:, 0].tolist()
     with pytest.raises(tastore.InvalidArgumentError, match=r"'index'.*select"):
         list(ds.select("log", "index").row_batches(2))
+    with pytest.raises(tastore.InvalidArgumentError, match=r"'name'.*select"):
+        ds.row_batches(2)
     assert ds.extend(padded | {"name": ["a", "b"]}, lengths=lengths) == range(8, 10)
     assert_records(ds[8:], [record(1, "a"), record(2, "b")])
 
@@ -187,3 +189,13 @@ def test_skip_damaged_keeps_whole_records(ds, path, file, kept):
         copy = tastore.copy(path, path.with_name("copy"), skip_damaged=True)
     assert [copy[name].written().tolist() for name in FIELDS] == [kept] * len(FIELDS)
     assert_records(copy.by_key.values(), [HELD[index] for index in kept])
+
+
+def test_a_ring_waits_for_a_count(path):
+    ring = records.create(path, FIELDS, capacity=3)
+    for one in HELD[:5]:
+        ring.wait(ring.append(one), 0)
+    with pytest.raises(TimeoutError):
+        ring.wait(5, 0)
+    with pytest.raises(IndexError):
+        ring.wait(-1, 0)

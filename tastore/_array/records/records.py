@@ -60,6 +60,7 @@ class Records:
 
     @property
     def fields(self) -> dict[str, Field]:
+        """Each field by its name, in order."""
         return {name: self._columns.manifest.fields[name] for name in self._columns.fields}
 
     @property
@@ -125,13 +126,29 @@ class Records:
         return writing.write(self._columns, None, record, False) if index is None else index
 
     def write(self, index: Any, record: Mapping[str, Any]) -> Self:
-        """Give an unwritten record its values. It raises as `append` does, and in a ring."""
+        """Give an unwritten record its values. An index past the end makes the records grow.
+
+        Raises
+        ------
+        AlreadyWrittenError
+            If the record has been written or cleared, or another one has its key.
+        InvalidArgumentError
+            As `append` does; also in a ring.
+        """
         writing.refuse_in_ring(self._columns, "write at an index")
         writing.write(self._columns, as_int(index, "index", self._handle.where), record, False)
         return self
 
     def replace(self, index: Any, record: Mapping[str, Any]) -> Self:
-        """Write a record whatever its state. Of a written one, it may name only some fields."""
+        """Write a record whatever its state. Of a written one, it may name only some fields.
+
+        Raises
+        ------
+        AlreadyWrittenError, InvalidArgumentError
+            As `append` does.
+        OutOfRangeError
+            If the index is negative, or one that a ring does not hold yet.
+        """
         writing.write(self._columns, as_int(index, "index", self._handle.where), record, True)
         return self
 
@@ -139,7 +156,12 @@ class Records:
         """Append records in one commit, and return their indices or, in a ring, their counts.
 
         `batch` maps each field to its values, or is an iterable of records. `lengths` maps padded
-        fields to the lengths to store. It raises as `append` does, and for unequal counts.
+        fields to the lengths to store.
+
+        Raises
+        ------
+        AlreadyWrittenError, InvalidArgumentError
+            As `append` does; also for fields of unequal length, or more than a ring's capacity.
         """
         store, columns = self._handle.writable_store, self._columns
         is_stream = (
@@ -160,7 +182,13 @@ class Records:
         replace: bool = False,
         lengths: Mapping[str, Any] | None = None,
     ) -> Self:
-        """`write` or `replace` many records in one commit, from a mapping as in `extend`."""
+        """`write` or `replace` many records in one commit, from a mapping as in `extend`.
+
+        Raises
+        ------
+        AlreadyWrittenError, InvalidArgumentError
+            As `write`, `replace` and `extend` do. Only with `replace` may an index repeat.
+        """
         store, columns = self._handle.writable_store, self._columns
         if not replace:
             writing.refuse_in_ring(columns, "scatter without replace")
@@ -170,29 +198,55 @@ class Records:
         return self
 
     def clear(self, indices: Any) -> Self:
-        """Free those records and their keys. Space comes back at a flush. A ring refuses it."""
+        """Free those records and their keys. Their disk space comes back at a flush.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If an index lies outside the records, or these are a ring.
+        """
         store, where = self._handle.writable_store, self._handle.where
         writing.refuse_in_ring(self._columns, "clear")
         store.change_to_free(clear, where, as_one_or_more(indices, where))
         return self
 
     def sync(self) -> None:
-        """Make all that was written survive power loss. It is far quicker than `flush`."""
+        """Make all that was written survive power loss. It is far quicker than `flush`.
+
+        Raises
+        ------
+        OSError
+            If the disk fails.
+        """
         self._handle.save(Store.sync)
 
     def flush(self) -> None:
-        """Make all that was written survive power loss, and show it to stock Zarr readers."""
+        """Make all that was written survive power loss, and show it to stock Zarr readers.
+
+        Raises
+        ------
+        OSError
+            If the disk fails or is full. Nothing that was committed is lost by that.
+        """
         self._handle.flush()
 
     def close(self) -> None:
-        """Flush, and close the handle even if that fails. It may be repeated."""
+        """Flush, and close the handle. It raises as `flush` does, and is closed all the same."""
         self._arrays = {}
         self._columns.close()
 
     # Reading
 
     def __getitem__(self, key: Any) -> Any:
-        """A record, a batch of each field's values or, for a name, that field's array."""
+        """Return a record, a batch of each field's values or, for a name, that field's array.
+
+        Raises
+        ------
+        UnwrittenError, ClearedError, OutOfRangeError
+            If a record has no values, or lies outside the records.
+        KeyError
+            If there is no field of that name.
+        """
         columns, store = self._columns, self._handle.store
         if isinstance(key, str):
             return self._array(key)
@@ -215,7 +269,7 @@ class Records:
         return {name: indexing.unflattened(values, outer) for name, values in batch.items()}
 
     def __getitems__(self, indices: Any) -> list[Record]:
-        """A batched fetch, for PyTorch's DataLoader."""
+        """Return a list of records in one read, for PyTorch's DataLoader."""
         return self._columns.separate(self[list(indices)])
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
@@ -241,7 +295,13 @@ class Records:
         return streaming.iterate(self._field_handles(), read_many, self.__getitem__)
 
     def select(self, *names: str) -> "Records":
-        """Return read-only records of those fields alone, which read no others."""
+        """Return read-only records of those fields alone, which read no others.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If no name is given, or one is no field's.
+        """
         if not names:
             raise InvalidArgumentError(
                 f"Name at least one field of {self._handle.where} to select."
@@ -255,6 +315,11 @@ class Records:
         """Return a batch with each ragged field padded, and the lengths of each of those.
 
         `fill` is one value, or a mapping from some fields to theirs.
+
+        Raises
+        ------
+        InvalidArgumentError
+            As indexing does; also if a field's values differ in more than their first dimension.
         """
         columns = self._columns
         chosen, fills = indexing.as_key(columns.where, indices), columns.fills(fill)
@@ -274,7 +339,13 @@ class Records:
         progress: bool = False,
         by_shape: str | None = None,
     ) -> Iterator[Any]:
-        """Like `TensorArray.batches`. `by_shape` names the field to group by."""
+        """Like `TensorArray.batches`, with dicts. `by_shape` names the field to group by.
+
+        Raises
+        ------
+        InvalidArgumentError
+            For a bad argument, at once; for a record without values, when it is reached.
+        """
         columns, handle = self._columns, self._handle
         if isinstance(by_shape, bool):
             raise DTypeError(
@@ -325,9 +396,17 @@ class Records:
         return self._field_handles()[0].read(inspection.written)
 
     def wait(self, index: Any, timeout: float | None = None) -> None:
-        """Block until the record has been written, or raise TimeoutError after `timeout` s."""
+        """Block until the record has been written. In a ring, `index` is a count.
+
+        Raises
+        ------
+        TimeoutError
+            If that has not happened after `timeout` seconds.
+        OutOfRangeError
+            If the records can never reach `index`.
+        """
         chosen = as_int(index, "index", self._handle.where)
-        inspection.wait(self._handle, chosen, timeout, self.capacity)
+        inspection.wait(self._handle, chosen, timeout, is_ring=self.capacity is not None)
 
     def verify(self, *, progress: bool = False) -> list[int]:
         """Return the indices of the records with a damaged field.
@@ -343,27 +422,53 @@ class Records:
 
     @property
     def by_key(self) -> MutableMapping[Any, Record]:
-        """A live mapping from key to record. Setting appends or replaces; deleting clears."""
+        """A live mapping from key to record. Setting appends or replaces; deleting clears.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If the records have no key.
+        """
         if self._by_key is None:
             raise self._no_key()
         return self._by_key
 
     def find(self, keys: Iterable[Any]) -> Array:
-        """Return the index of each key, or raise a KeyError for the first that is absent."""
+        """Return the index of each key.
+
+        Raises
+        ------
+        KeyError
+            For the first key that no record has.
+        InvalidArgumentError
+            If the records have no key, or one of `keys` is of another type.
+        """
         given, indices = self._find(keys)
         if len(indices) and indices.min() < 0:
             raise missing_key(self._handle.where, given[int(indices.argmin())])
         return indices
 
     def missing_keys(self, keys: Iterable[Any]) -> list[Any]:
-        """Return those of `keys` that no record has, in the given order."""
+        """Return those of `keys` that no record has, in the given order.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If the records have no key, or one of `keys` is of another type.
+        """
         given, indices = self._find(keys)
         return [key for key, index in zip(given, indices.tolist(), strict=True) if index < 0]
 
     # Exchange. Those modules build on this class, so they are imported on use.
 
     def to_zarr(self) -> "zarr.Group":
-        """Return the fields as a read-only Zarr group. A writable handle flushes first."""
+        """Return the fields as a read-only Zarr group. A writable handle flushes first.
+
+        Raises
+        ------
+        NotImplementedError
+            If these are a link, which is not one Zarr group.
+        """
         self._handle.check_is_zarr()
         from tastore._exchange.zarr import to_zarr_group
 

@@ -49,6 +49,25 @@ class Listed:
         return in_blocks(self._arrays)
 
 
+class OneBlock:
+    """`Values` that are the items of one small array, converted already."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def shape_at(self, position: int) -> Shape:
+        return self.array.shape[1:]
+
+    def distinct_shapes(self) -> dict[Shape, int]:
+        return {self.array.shape[1:]: 0}
+
+    def blocks(self) -> Iterator[Block]:
+        return iter([self.array])
+
+
 class Unconverted(Listed):
     """`Values` that are separate arrays or tensors, converted only as they are needed."""
 
@@ -98,6 +117,8 @@ class _Kept:
 
 def kept(values: Values, positions: Array) -> Values:
     """Return the values at these sorted, distinct positions. The others are still converted."""
+    if isinstance(values, OneBlock):
+        return OneBlock(values.array.take(positions, axis=0))
     return _Kept(values, np.asarray(positions, np.int64))
 
 

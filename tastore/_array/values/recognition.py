@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tastore._array.values import slicing
-from tastore._array.values.kinds import Listed, Unconverted, Values, check_count
+from tastore._array.values.kinds import Listed, OneBlock, Unconverted, Values, check_count
 from tastore._array.values.padding import Unpadded, check_length_count, unpadded_items
 from tastore._array.values.source import Source, Stacked, Unread, is_small_array
 from tastore._array.values.spool import Drained
@@ -16,7 +16,7 @@ from tastore._model.casting import check_element_bytes, convert
 from tastore._model.casting.containers import full_shape, is_jagged, is_nesting, is_scalar_type
 from tastore._model.dtypes import Array, DType, is_text
 from tastore._model.errors import DTypeError
-from tastore._model.indices import BLOCK_BYTES
+from tastore._model.indices import BLOCK_BYTES, BLOCK_ELEMENTS
 from tastore._model.shapes import PartialShape
 from tastore._rules import put
 from tastore._rules.arguments import as_ints
@@ -37,8 +37,8 @@ def as_values(
     source is read now, past one block into a temporary file in `spool_folder`. `element_shape`,
     what is known of the array's, lets such a source be refused before all of it has been read.
     """
-    if lengths is None and is_small_array(value, dtype):
-        return Stacked(Source(value, dtype, where))
+    if lengths is None and is_small_array(value, dtype) and 0 < len(value) <= BLOCK_ELEMENTS:
+        return OneBlock(convert(value, dtype, where))
     if isinstance(value, Mapping | Set):
         raise DTypeError(
             f"Cannot take elements for {where} from a {type(value).__name__}: pass a list."

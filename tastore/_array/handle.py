@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from tastore._array.index_set import IndexSet
-from tastore._engine.store import QuickWrite, Store
+from tastore._engine.store import Store
 from tastore._engine.view import View
 from tastore._links.store import LinkStore
 from tastore._model.dtypes import Array
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 def decline(*arguments: Any) -> None:
-    """Stands in for the kernel's read or write of one element until the handle has that."""
+    """Stands in for the kernel's own read or write until the handle has that."""
 
 
 class Handle:
@@ -78,9 +78,10 @@ class Handle:
         self.gradients: dict[str, Handle] = {}
         # What ops keep between calls, each under its own type. It goes when the handle closes.
         self.memory: dict[Any, Any] = {}
-        # The kernel's own read and write of one element. None means: take a closer look.
+        # The kernel's own reads and writes. None means: take a closer look.
         self.read_quickly: Callable[[Any], Array | None] = decline
-        self.write_quickly: QuickWrite = decline
+        self.write_quickly: Callable[[Any, Any, bool], int | None] = decline
+        self.overwrite_quickly: Callable[[Any, Any], int | None] = decline
         self._last_header = store.last_view.of(self.number).header
 
     @property
@@ -172,7 +173,7 @@ class Handle:
         if self.writable:
             how(store)
             if how is Store.flush:  # Or they would keep the old log's space.
-                self.read_quickly = self.write_quickly = decline
+                self.read_quickly = self.write_quickly = self.overwrite_quickly = decline
             for gradient in list(self.gradients.values()):
                 with suppress(ArrayNotFoundError, ClosedError):  # Dropped or closed since.
                     gradient.save(how)
@@ -194,5 +195,5 @@ class Handle:
         finally:
             self._last_header = store.last_view.of(self.number).header
             self.open_store = self.scratch = None
-            self.read_quickly = self.write_quickly = decline
+            self.read_quickly = self.write_quickly = self.overwrite_quickly = decline
             self.gradients, self.memory = {}, {}

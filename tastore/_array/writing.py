@@ -77,7 +77,7 @@ def _put_one(view: View, handle: Handle, index: int | None, value: Array, replac
     if header is view.header and view.geometry.raw and not handle.already_read.pages:
         index_limit = MAX_SIZE if handle.is_dynamic(header) else 0
         shapes = handle.accepted.setdefault(header.element_shape, set())
-        handle.write_quickly = handle.store.quick_writer(view, [shapes], index_limit)
+        handle.write_quickly = handle.store.writer(view, [shapes], index_limit).write
     return index
 
 

@@ -20,7 +20,7 @@ from tastore._folders.store_detection import read_manifest
 from tastore._format.geometry import INDEX_FOLDER, PAGE, Geometry, index_name
 from tastore._format.log import SEALED, SYNCING
 from tastore._format.notes import Base, ListedShards, encode_log
-from tastore._format.zarr import encode_document, holds_bytes, shard_index, zarr_documents
+from tastore._format.zarr import encode_document, shard_index, zarr_documents
 from tastore._model.dtypes import Array
 from tastore._model.entries import DAMAGED, WRITTEN, Entries
 from tastore._model.indices import runs, spans
@@ -28,7 +28,7 @@ from tastore._platform import system
 from tastore._platform.system import Descriptor
 
 _REMEMBERED_LOGS = 8
-_RESIDENT_LOG_BYTES = 16 * 2**20  # The log's pages are dropped after so much has been read.
+_RESIDENT_LOG_BYTES = 32 * 2**20  # The log's pages are dropped after so much has been read.
 
 
 def flush(view: View) -> None:
@@ -87,7 +87,7 @@ def _apply_shards(view: View, folder: LocalFolder) -> Iterator[Descriptor]:
     touched = 0
     for shard in view.logged_shards():
         entries, is_logged = view.entries_with_origin(view.geometry.shard_indices(shard))
-        if holds_bytes(view.geometry, entries).any() or (entries["state"] == DAMAGED).any():
+        if entries["length"].any() or (entries["state"] == DAMAGED).any():
             yield _apply_to_shard(view, shard, entries, is_logged)
         else:
             remove_shard(folder, view.geometry.shard_name(shard))

@@ -17,8 +17,10 @@ from tastore._platform import system
 from tastore._platform.pools import DESCRIPTORS, Cache
 from tastore._platform.system import Descriptor
 
-# The log may double, within these bounds, before more room is asked for.
+# Before more room is asked for, the log may double within these bounds, or grow by a 16th.
 _LEAST_STEP, _MOST_STEP = 32 * 2**10, 512 * 2**10
+# A long log goes to the disk while it grows, or its flush would wait for all of it.
+_WRITE_BEHIND_BYTES = 4 * 2**20
 
 
 class LogFile:
@@ -28,6 +30,7 @@ class LogFile:
         self.folder, self.name = folder, name
         self.data, (self.size, self._identity) = folder.map(name, growing=True)
         self.roomy_until = 0  # While the log ends before this, the reserve is whole.
+        self._started = self.size  # How far the disk has been asked to write it.
         self._reserve: dict[object, int] = {}
         self.descriptors: Cache[None, Descriptor] = Cache()
 
@@ -61,7 +64,7 @@ class LogFile:
             return
         file, reserve = self.descriptor(), self._reserve | needs
         size = system.file_size(file) if end is None else end
-        step = min(max(size, _LEAST_STEP), _MOST_STEP)
+        step = max(min(max(size, _LEAST_STEP), _MOST_STEP), size // 16)
         try:
             # Twice, since clearing what a step has added takes as much again.
             system.reserve(file, size, sum(reserve.values()) + 2 * step)
@@ -69,6 +72,9 @@ class LogFile:
             _reserve_what_there_is(file, size, sum(reserve.values()))
             raise
         self._reserve, self.roomy_until = reserve, size + step
+        if size - self._started >= _WRITE_BEHIND_BYTES and self.local_folder().durable:
+            system.start_sync(file)
+            self._started = size
 
     def pad(self) -> None:
         """Fill the room that the log may grow into: a sync is quicker while the size stays."""

@@ -24,7 +24,6 @@ from tastore._model.shapes import Shape
 from tastore._platform.lock import FolderLock
 
 T = TypeVar("T")
-QuickWrite = Callable[[Any, Any, bool], int | None]
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _TRIES_WITHOUT_LOCK = 2
@@ -130,11 +129,9 @@ class Store:
         except OSError as error:
             raise self._error(error) from None
 
-    def quick_writer(
-        self, view: View, shapes: Sequence[set[Shape]], index_limit: int
-    ) -> QuickWrite:
-        """Return the kernel's write of one element or record. It gives None for `change`."""
-        return view.log.writer(view.point, self._lock, shapes, index_limit).write
+    def writer(self, view: View, shapes: Sequence[set[Shape]], index_limit: int) -> kernel.Writer:
+        """Return the kernel's own writer of raw values. It declines whatever needs `change`."""
+        return view.log.writer(view.point, self._lock, shapes, index_limit)
 
     def flush(self) -> None:
         self.change_to_free(lambda view: view.is_flushed or self._flush(view))

@@ -18,7 +18,8 @@ _THREADED_BYTES = 2**20
 class Transaction:
     """One op, made inside `Store.change`. It streams to disk, and takes effect at `commit`.
 
-    It may change any of the store's columns, each element once. `header` is an array's new one.
+    It may change any of the store's columns, and each element once; but in a ring, where no value
+    goes straight to its slot twice, the last of several wins. `header` is an array's new one.
     """
 
     __slots__ = ("_commit", "_header", "_is_empty", "_view")
@@ -28,7 +29,7 @@ class Transaction:
         self._commit = kernel.Commit(view.log.kernel, view.log.file.descriptor())
 
     def put(self, indices: Array | int, values: Block, number: int = 0) -> None:
-        """Give values to distinct elements, or one value to one. They have the column's dtype."""
+        """Give values to several elements, or one value to one. They have the column's dtype."""
         column, is_one = self._column(number), isinstance(indices, int)
         given: Array | tuple[Array, ...] = tuple(values) if isinstance(values, list) else values
         encoded = None

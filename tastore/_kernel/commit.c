@@ -233,7 +233,7 @@ bool goes_to_log(const Column *column, int64_t count, int64_t highest) {
            column->element_bytes <= column->log->deferred_bytes;
 }
 
-static bool has_small_values(const Column *column, int64_t count) {
+bool has_small_values(const Column *column, int64_t count) {
     return column->slotted && count * column->element_bytes <= CHUNK_BYTES;
 }
 
@@ -395,17 +395,19 @@ static Commit *begin(Log *log, PyObject *file) {
     return commit;
 }
 
-/* `columns` and `values` are tuples of one length. */
-bool commit_one(PyObject *columns, PyObject *log_file, int64_t index, PyObject *values,
-                uint64_t appended) {
+/* A whole op. `values` has an array for each of `columns`: one value, or `count` stacked ones. */
+bool commit_all(PyObject *columns, PyObject *log_file, const int64_t *indices, int64_t count,
+                PyObject *values, bool are_stacked, uint64_t appended) {
     Log *log = ((Column *)PyTuple_GET_ITEM(columns, 0))->log;
-    int64_t size = MOST(log->point->at.size, index + 1);
+    int64_t size = log->point->at.size;
     Commit *commit = begin(log, log_file);
     bool ok = commit != NULL;
-    for (Py_ssize_t k = 0; ok && k < PyTuple_GET_SIZE(columns); k++)
-        ok = put(commit, (Column *)PyTuple_GET_ITEM(columns, k), &index, 1,
-                 &(Values){.arrays = PySequence_Fast_ITEMS(values) + k});
-    ok = ok && finish(commit, size, appended, "", 0);
+    for (Py_ssize_t k = 0; ok && k < PyTuple_GET_SIZE(columns); k++) {
+        Values given = {.arrays = PySequence_Fast_ITEMS(values) + k};
+        if (are_stacked) given.stacked = (PyArrayObject *)given.arrays[0];
+        ok = put(commit, (Column *)PyTuple_GET_ITEM(columns, k), indices, count, &given);
+    }
+    ok = ok && finish(commit, MOST(size, commit->highest + 1), appended, "", 0);
     Py_XDECREF(commit);
     return ok;
 }

@@ -140,8 +140,11 @@ class Commit:
         encoded: tuple[tuple[bytes, int], ...] | None,
         /,
     ) -> None:
-        """Write the values of distinct elements, or of one. A column that is not raw stores
-        `encoded`: for each value its bytes, and its size before encoding."""
+        """Write the values of several elements, or of one. An index may repeat only in a ring.
+
+        A column that is not raw stores `encoded`: for each value its bytes, and its size before
+        encoding.
+        """
 
     def mark(self, column: Column, entries: Entries, freed: int, /) -> None:
         """Log entries that have no values."""
@@ -174,4 +177,10 @@ class Writer:
 
         Return None, having committed nothing, if anything needs a closer look: the arguments, the
         element's state, a busy lock, a file that is not open or fails, or an unsettled log.
+        """
+
+    def overwrite(self, indices: Any, batch: Any, /) -> int | None:
+        """Replace records of a ring, the oldest if `indices` is None, by a dict of small arrays.
+
+        Return how many had been appended before, or None as `write` does.
         """

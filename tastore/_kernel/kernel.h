@@ -122,7 +122,8 @@ bool overlay_add(Overlay *overlay, int column, int64_t index, bool is_block, int
 int64_t overlay_find(const Overlay *overlay, int column, int64_t index, int entry_bytes,
                      int64_t before);
 void overlay_prefetch_slot(const Overlay *overlay, int column, int64_t index);
-void overlay_prefetch_entry(const Overlay *overlay, int column, int64_t index, const char *log);
+uint32_t overlay_prefetch_node(const Overlay *overlay, int column, int64_t index, const char *log);
+void overlay_prefetch_starts(const Overlay *overlay, int column, uint32_t node);
 bool node_covers(const Node *node, int column, int64_t *first, int64_t *last);
 
 /* log.c */
@@ -219,8 +220,9 @@ int fetch_all(Piece *pieces, int64_t count, bool checked, int threads, bool *alw
 
 extern PyTypeObject CommitType;
 bool goes_to_log(const Column *column, int64_t count, int64_t highest);
-bool commit_one(PyObject *columns, PyObject *log_file, int64_t index, PyObject *values,
-                uint64_t appended);
+bool has_small_values(const Column *column, int64_t count);
+bool commit_all(PyObject *columns, PyObject *log_file, const int64_t *indices, int64_t count,
+                PyObject *values, bool are_stacked, uint64_t appended);
 
 /* writer.c */
 

@@ -1,7 +1,7 @@
 /* Replaying a log: checking its records, and noting their entries in the overlay. */
 #include "kernel.h"
 
-enum { LONG_REPLAY_BYTES = 1 << 20, RESIDENT_BYTES = 8 << 20, AHEAD_ENTRIES = 8 };
+enum { LONG_REPLAY_BYTES = 1 << 20, RESIDENT_BYTES = 8 << 20, GROUP_ENTRIES = 32 };
 
 /* Point */
 
@@ -124,6 +124,15 @@ static int note_starts(Log *log, const char *data, const Record *first, int64_t 
     return -1;
 }
 
+static void prefetch_group(const Overlay *overlay, const char *data, const Record *record,
+                           int64_t first) {
+    int64_t stop = LEAST(first + GROUP_ENTRIES, record->header.entries);
+    for (int64_t k = first; k < stop; k++)
+        overlay_prefetch_slot(overlay, record->column, (int64_t)index_at(data, record, k));
+    for (int64_t k = first; k < stop; k++)
+        overlay_prefetch_node(overlay, record->column, (int64_t)index_at(data, record, k), data);
+}
+
 static bool note_entries(Log *log, const char *data, int64_t start, int64_t end) {
     Overlay *overlay = &log->overlay;
     int64_t last_shed = start;
@@ -134,9 +143,8 @@ static bool note_entries(Log *log, const char *data, int64_t start, int64_t end)
         if (is_shared < 0) return false;
         int owner = is_shared ? EVERY_COLUMN : record.column;
         for (int64_t k = 0; k < record.header.entries;) {
-            if (k + AHEAD_ENTRIES < record.header.entries)
-                overlay_prefetch_slot(overlay, record.column,
-                                      (int64_t)index_at(data, &record, k + AHEAD_ENTRIES));
+            if (k % GROUP_ENTRIES == 0 && record.header.entries > 1)
+                prefetch_group(overlay, data, &record, k);
             uint64_t index = LEAST(index_at(data, &record, k), MAX_SIZE);
             bool is_block = starts_block(data, &record, k, index);
             int64_t position = record.entries_at + k * (is_shared ? 1 : record.entry_bytes);

@@ -226,13 +226,18 @@ static void find_in_log(const Column *column, const Point *point, const int64_t 
         return;
     }
     for (int64_t k = 0; k < count; k++) overlay_prefetch_slot(overlay, column->number, indices[k]);
+    const char *log = PyArray_DATA(column->log->data);
+    uint32_t nodes[GROUP_RUNS];
     for (int64_t k = 0; k < count; k++)
-        overlay_prefetch_entry(overlay, column->number, indices[k],
-                               PyArray_DATA(column->log->data));
-    for (int64_t k = 0; k < count; k++) {
+        nodes[k] = overlay_prefetch_node(overlay, column->number, indices[k], log);
+    for (int64_t k = 0; k < count; k++) overlay_prefetch_starts(overlay, column->number, nodes[k]);
+    for (int64_t k = 0; k < count; k++)
         positions[k] =
             overlay_find(overlay, column->number, indices[k], column->entry_bytes, point->at.end);
-        prefetch_start(PyArray_BYTES(column->log->data) + positions[k], 2 * sizeof(Entry));
+    /* In a loop of their own, so that the walks of the page table overlap too. */
+    for (int64_t k = 0; k < count; k++) {
+        __builtin_prefetch(log + positions[k]);
+        __builtin_prefetch(log + positions[k] + sizeof(Entry) - 1);
     }
 }
 

@@ -136,15 +136,23 @@ void overlay_prefetch_slot(const Overlay *overlay, int column, int64_t index) {
     if (overlay->start_count) __builtin_prefetch(home_slot(overlay, EVERY_COLUMN, index));
 }
 
-void overlay_prefetch_entry(const Overlay *overlay, int column, int64_t index, const char *log) {
-    if (!overlay->node_count) return;
+/* Return the node under EVERY_COLUMN that is likely the element's, counted from 1, or 0. */
+uint32_t overlay_prefetch_node(const Overlay *overlay, int column, int64_t index, const char *log) {
+    if (!overlay->node_count) return 0;
     uint32_t shared = overlay->start_count ? guess_slot(overlay, EVERY_COLUMN, index).node : 0;
     if (shared) __builtin_prefetch(overlay->nodes + shared - 1);
     Slot slot = has_lone_nodes(overlay, column) ? guess_slot(overlay, column, index) : (Slot){0};
-    if (!slot.node) return;
-    __builtin_prefetch(overlay->nodes + slot.node - 1);
-    __builtin_prefetch(log + slot.hint);
-    __builtin_prefetch(log + slot.hint + sizeof(Entry) - 1);
+    if (slot.node) {
+        __builtin_prefetch(overlay->nodes + slot.node - 1);
+        __builtin_prefetch(log + slot.hint);
+        __builtin_prefetch(log + slot.hint + sizeof(Entry) - 1);
+    }
+    return shared;
+}
+
+void overlay_prefetch_starts(const Overlay *overlay, int column, uint32_t node) {
+    uint32_t starts = node ? overlay->nodes[node - 1].starts : 0;
+    if (starts) __builtin_prefetch(overlay->starts + starts - 1 + column);
 }
 
 /* Tell whether a node belongs to the column, and give its first and last element. */

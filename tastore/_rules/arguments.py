@@ -139,7 +139,7 @@ def extremes(indices: Indices) -> tuple[int, int]:
     """Return the lowest and the highest of at least one index."""
     if isinstance(indices, range):
         return min(indices[0], indices[-1]), max(indices[0], indices[-1])
-    return int(indices.min()), int(indices.max())
+    return indices.item(indices.argmin()), indices.item(indices.argmax())  # Quicker than min.
 
 
 def last_of_each(indices: Array) -> Array:

@@ -93,23 +93,22 @@ def test_the_kernels_agree_on_arrays(path, kind, long):
 
 
 @pytest.mark.parametrize("capacity", [None, 7])
-@pytest.mark.parametrize("second", ["text", "scalar"])
-def test_the_kernels_agree_on_records(path, capacity, second, long):
-    kinds = {name: KINDS[name] for name in ("slotted", second, "ragged")}
+@pytest.mark.parametrize("names", ["slotted text ragged", "scalar ragged", "slotted scalar"])
+def test_the_kernels_agree_on_records(path, capacity, names, long):
+    kinds = {name: KINDS[name] for name in names.split()}
 
     def record(rng):
         return {name: random_value(rng, *kind[:2]) for name, kind in kinds.items()}
 
     def batch(rng, count):
-        return {
-            name: [random_value(rng, *k[:2]) for _ in range(count)] for name, k in kinds.items()
-        }
+        given = {n: [random_value(rng, *k[:2]) for _ in range(count)] for n, k in kinds.items()}
+        return given | {name: np.array(given[name]) for name in {"slotted", "scalar"} & {*given}}
 
     with miniature():
         fields = {name: records.Field(*kind[:2]) for name, kind in kinds.items()}
         records.create(path, fields, capacity=capacity).close()
         for seed in range(20 if long else 1):
-            longest = 530 if second == "scalar" and not capacity else 5
+            longest = 530 if names == "slotted scalar" and not capacity else 5
             assert_kernels_agree(path, seed, records.open, record, batch, longest)
 
 

@@ -150,3 +150,25 @@ def test_advice_fits_records(path):
     ]:
         with pytest.raises(tastore.InvalidArgumentError, match=advice):
             misuse()
+
+
+def test_the_kernels_own_overwrite_refuses_what_the_general_one_does(path):
+    ring = records.create(path, {"a": "int64", "b": Field("int8", [2])}, capacity=3)
+    good = {"a": np.arange(2), "b": np.ones((2, 2), np.int8)}
+    assert [ring.extend(good) for _ in range(4)] == [range(k, k + 2) for k in (0, 2, 4, 6)]
+    ring.scatter(np.array([2, 2]), good | {"a": np.array([8, 9])}, replace=True)
+    for indices, bad in [
+        ([0, 3], good),
+        ([0, -1], good),
+        ([0], good),
+        ([0, 1], good | {"a": np.arange(3)}),
+        ([0, 1], good | {"b": np.ones((2, 3), np.int8)}),
+        ([0, 1], good | {"a": np.int64(1)}),
+    ]:
+        with pytest.raises(tastore.InvalidArgumentError):
+            ring.scatter(np.array(indices), bad, replace=True)
+    with pytest.raises(tastore.InvalidArgumentError, match="capacity"):
+        ring.extend({"a": np.arange(4), "b": np.ones((4, 2), np.int8)})
+    for _ in range(2):
+        assert (ring.appended, ring["a"][:].tolist()) == (8, [0, 1, 9])
+        ring.flush()

@@ -44,6 +44,11 @@ class Model(RuleBasedStateMachine):
         named = [field for field in self.fields if field in fields] or ["label"]
         return {field: v for field, v in record(self.tag, name).items() if field in named}
 
+    def batch(self, new, names):
+        """Regular fields come as arrays, which the kernel may take by itself."""
+        given = batch(new, names)
+        return given | {name: np.array(given[name]) for name in ("label", "index") if name in given}
+
     def written(self):
         return [index for index, slot in enumerate(self.slots) if isinstance(slot, dict)]
 
@@ -80,7 +85,7 @@ class Model(RuleBasedStateMachine):
         def op():
             if way is None:
                 return [ds.append(one) for one in new]
-            return ds.extend(batch(new, self.fields) if way is batch else way(new))
+            return ds.extend(self.batch(new, self.fields) if way is batch else way(new))
 
         changes = [(count % capacity, one) for count, one in zip(counts, new, strict=True)]
         if (result := self.attempt(op, changes, True, len(new) > capacity)) is not None:
@@ -100,7 +105,7 @@ class Model(RuleBasedStateMachine):
         def op():
             if len(changes) == 1:
                 return (ds.replace if replacing else ds.write)(*changes[0])
-            return ds.scatter(chosen, batch(new, new[0]), replace=replacing)
+            return ds.scatter(chosen, self.batch(new, new[0]), replace=replacing)
 
         is_refused = bool(self.capacity) and (not replacing or max(chosen) >= len(self.slots))
         self.attempt(op, changes, replacing, is_refused)
@@ -165,6 +170,7 @@ class Model(RuleBasedStateMachine):
 
 
 CASES = {
+    "stacked ring": ({name: RAW_FIELDS[name] for name in ("label", "index")}, {"capacity": 6}),
     "sized": (FIELDS, {"size": 3}),
     "keyed": (FIELDS, {"key": "name"}),
     "ring": (FIELDS, {"capacity": 6}),

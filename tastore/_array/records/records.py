@@ -164,6 +164,8 @@ class Records:
             As `append` does; also for fields of unequal length, or more than a ring's capacity.
         """
         store, columns = self._handle.writable_store, self._columns
+        if lengths is None and (first := self._handle.overwrite_quickly(None, batch)) is not None:
+            return range(first, first + len(next(iter(batch.values()))))
         is_stream = (
             isinstance(batch, Iterable) and not isinstance(batch, Mapping) and lengths is None
         )
@@ -193,6 +195,8 @@ class Records:
         if not replace:
             writing.refuse_in_ring(columns, "scatter without replace")
         chosen = as_indices(indices, columns.where)
+        if lengths is None and self._handle.overwrite_quickly(chosen, batch) is not None:
+            return self
         given = writing.as_batch(columns, batch, lengths, may_lack=bool(replace))
         store.change(writing.put_many, columns, chosen, given, bool(replace))
         return self

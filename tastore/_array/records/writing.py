@@ -51,27 +51,19 @@ def as_record(columns: Columns, record: Any, may_lack: bool = False) -> dict[str
 def as_batch(columns: Columns, batch: Any, lengths: Any, may_lack: bool = False) -> Batch:
     """Understand a mapping from each field to its values. It may run the user's code."""
     _check_names(columns, batch, "batch", may_lack)
-    if not isinstance(lengths, Mapping | None):
-        raise DTypeError(
-            f"lengths must map each padded field of {columns.where} to its lengths, got "
-            f"{type(lengths).__name__}."
-        )
-    for name in lengths or ():
-        if columns.field(name) and name not in batch:
-            raise InvalidArgumentError(f"Got lengths for the field {name!r}, but no values.")
-    given = {
-        name: values_for(field, batch[name], (lengths or {}).get(name))
-        for name, field in _named_in(columns, batch)
-    }
-    first, count = next((name, len(values)) for name, values in given.items())
-    for name, values in given.items():
-        if len(values) != count:
+    lengths = {} if lengths is None else _checked_lengths(columns, batch, lengths)
+    given: dict[str, Values] = {}
+    for name, field in _named_in(columns, batch):
+        given[name] = values = values_for(field, batch[name], lengths.get(name))
+        if len(given) == 1:
+            first, count = name, len(values)
+        elif len(values) != count:
             raise ShapeError(
                 f"Cannot write to {columns.where}: the field {name!r} has {len(values)} values, "
                 f"but {first!r} has {count}."
             )
         for shape in values.distinct_shapes() if count else ():
-            if shape != columns.fields[name].manifest.element_shape:
+            if shape != field.manifest.element_shape:
                 _check_shape(columns, name, shape)
     return Batch(count, given)
 
@@ -126,10 +118,7 @@ def put_one(
     for name, value in record.items():
         transaction.put(index, value, columns.fields[name].number)
     transaction.commit(index + 1, appended)
-    if columns.are_raw and not columns.keys:
-        fields, handle = columns.fields.values(), columns.handle
-        shapes = [f.accepted.setdefault(f.manifest.element_shape, set()) for f in fields]
-        handle.write_quickly = handle.store.quick_writer(view, shapes, 0 if capacity else MAX_SIZE)
+    _renew_writer(view, columns)
     return result
 
 
@@ -153,7 +142,7 @@ def put_many(
     if appended is None:
         _check_index(view, columns, lowest)
         _check_index(view, columns, highest)
-        if (repeated := first_repeat(indices)) is not None:
+        if not capacity and (repeated := first_repeat(indices)) is not None:
             if not replacing:
                 put.check_slot(columns.where, repeated, WRITTEN, False, False)
             positions = last_of_each(as_index_array(indices))
@@ -171,6 +160,8 @@ def put_many(
     for name, one in values.items():
         put_blocks(transaction, columns.fields[name].number, indices, one)
     transaction.commit(highest + 1, appended)
+    if capacity and len(values) == len(columns.fields):
+        _renew_writer(view, columns)
     return result
 
 
@@ -182,8 +173,29 @@ def refuse_in_ring(columns: Columns, op: str) -> None:
         )
 
 
+def _renew_writer(view: View, columns: Columns) -> None:
+    """Let the kernel run the next ops of this kind by itself, if it can: it knows no keys."""
+    if columns.are_raw and not columns.keys:
+        fields, handle = columns.fields.values(), columns.handle
+        shapes = [one.accepted.setdefault(one.manifest.element_shape, set()) for one in fields]
+        writer = handle.store.writer(view, shapes, 0 if columns.manifest.capacity else MAX_SIZE)
+        handle.write_quickly, handle.overwrite_quickly = writer.write, writer.overwrite
+
+
 def _as_keys(block: Any) -> list[Key]:
     return [one.item() for one in block] if isinstance(block, list) else list(block.tolist())
+
+
+def _checked_lengths(columns: Columns, batch: Mapping[str, Any], lengths: Any) -> Mapping[str, Any]:
+    if not isinstance(lengths, Mapping):
+        raise DTypeError(
+            f"lengths must map each padded field of {columns.where} to its lengths, got "
+            f"{type(lengths).__name__}."
+        )
+    for name in lengths:
+        if columns.field(name) and name not in batch:
+            raise InvalidArgumentError(f"Got lengths for the field {name!r}, but no values.")
+    return lengths
 
 
 def _named_in(columns: Columns, given: Mapping[str, Any]) -> list[tuple[str, Handle]]:

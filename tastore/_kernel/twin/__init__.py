@@ -23,6 +23,9 @@ class Writer:
     def write(self, index: Any, value: Any, replacing: bool) -> None:
         return None
 
+    def overwrite(self, indices: Any, batch: Any) -> None:
+        return None
+
 
 def route_io(calls: Any) -> None:
     """The twin always changes files through `tastore._platform.system`."""

@@ -164,7 +164,8 @@ class Column(ValueReader):
     def view(self, entry: Entries) -> Array | None:
         """Return one element where it is mapped, checked, or None if it is not stored as it is."""
         ((index, offset, length),) = entry[["index", "offset", "length"]].tolist()
-        if self.codec is not None or self._readers is None or not length:
+        is_aligned = offset % self.manifest.dtype.alignment == 0  # In the log, it may not be.
+        if self.codec is not None or self._readers is None or not (length and is_aligned):
             return None
         if self.damaged(entry):
             raise self.value_damage(entry[0])

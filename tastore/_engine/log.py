@@ -48,8 +48,6 @@ _FLUSHED_ENTRY_WEIGHT, _MOST_BACKLOGS = 256, 8
 # Room for a flush's small files, and at most this much for the entries of one `clear`.
 _FLUSH_ROOM, _CLEARING_ROOM = 16 * 2**10, 2 * 2**20
 _FLAG_BITS = 15 << 16
-# Up to this size, writing a value to the log and later to its slot costs less than a call to write.
-_DEFERRED_BYTES = 1024
 
 
 class Overtaken(Exception):
@@ -254,8 +252,7 @@ class Log:
 
     def expect_syncs(self, are_frequent: bool) -> None:
         """Keep small appended values in the log where that saves writes, or syncs of shards."""
-        pays = are_frequent or len(self.format.widths) > 1
-        self.kernel.deferred_bytes = _DEFERRED_BYTES if pays else 0
+        self.kernel.defers_appends = are_frequent or len(self.format.widths) > 1
 
     def writer(
         self, point: kernel.Point, lock: FolderLock, shapes: Sequence[set[Shape]], index_limit: int
@@ -314,10 +311,7 @@ class Log:
         if self.manifest.columns[0].is_gradient:  # One of those is dropped whole.
             clearing = 0
         self.file.roomy_until = 0
-        slots = [column.geometry.nbytes for column in columns if column.geometry.slotted]
-        # Appended values that wait in the log have no disk space in their shards yet.
-        deferred = (point.size - self.start.size) * sum(n for n in slots if n <= _DEFERRED_BYTES)
-        flushing = _FLUSH_ROOM * len(columns) + min(deferred, point.logged)
+        flushing = _FLUSH_ROOM * len(columns)
         self.file.keep_room(needs | {None: flushing + min(clearing, _CLEARING_ROOM)}, point.end)
 
     def release_room(self, point: kernel.Point) -> None:

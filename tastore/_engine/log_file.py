@@ -64,17 +64,28 @@ class LogFile:
             return
         file, reserve = self.descriptor(), self._reserve | needs
         size = system.file_size(file) if end is None else end
-        step = max(min(max(size, _LEAST_STEP), _MOST_STEP), size // 16)
-        try:
-            # Twice, since clearing what a step has added takes as much again.
-            system.reserve(file, size, sum(reserve.values()) + 2 * step)
-        except OSError:
-            _reserve_what_there_is(file, size, sum(reserve.values()))
-            raise
-        self._reserve, self.roomy_until = reserve, size + step
+        roomy_until = self._reserve_after(size, sum(reserve.values()))
+        # An earlier limit stays: what clearing needs was counted only up to there.
+        self._reserve, self.roomy_until = reserve, self.roomy_until or roomy_until
         if size - self._started >= _WRITE_BEHIND_BYTES and self.local_folder().durable:
             system.start_sync(file)
             self._started = size
+
+    def keep_room_after_op(self, end: int) -> None:
+        """Before an op that ends there commits: it must not have used up the reserve."""
+        if end > self.roomy_until:
+            self._reserve_after(end, sum(self._reserve.values()))
+
+    def _reserve_after(self, end: int, nbytes: int) -> int:
+        """Return how far the log may then grow."""
+        file, step = self.descriptor(), max(min(max(end, _LEAST_STEP), _MOST_STEP), end // 16)
+        try:
+            # Twice, since clearing what a step has added takes as much again.
+            system.reserve(file, end, nbytes + 2 * step)
+        except OSError:
+            _reserve_what_there_is(file, end, nbytes)
+            raise
+        return end + step
 
     def pad(self) -> None:
         """Fill the room that the log may grow into: a sync is quicker while the size stays."""

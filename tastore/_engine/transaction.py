@@ -22,10 +22,11 @@ class Transaction:
     goes straight to its slot twice, the last of several wins. `header` is an array's new one.
     """
 
-    __slots__ = ("_commit", "_header", "_is_empty", "_view")
+    __slots__ = ("_commit", "_has_values", "_header", "_is_empty", "_view")
 
     def __init__(self, view: View, header: Header | None = None) -> None:
         self._view, self._header, self._is_empty = view, header or view.header, True
+        self._has_values = False
         self._commit = kernel.Commit(view.log.kernel, view.log.file.descriptor())
 
     def put(self, indices: Array | int, values: Block, number: int = 0) -> None:
@@ -37,7 +38,7 @@ class Transaction:
             elements = [values] if is_one else elements_of(values)
             encoded = _encoded(column, column.codec, elements)  # type: ignore[arg-type]
         self._commit.put(column.kernel, indices, given, encoded)
-        self._is_empty = False
+        self._is_empty, self._has_values = False, True
 
     def mark(self, entries: Entries, number: int = 0, freed: int = 0) -> None:
         """Store entries that have no values."""
@@ -53,6 +54,8 @@ class Transaction:
         """Take effect, growing to `size`. If `always`, log it even if nothing has changed."""
         view, header = self._view, self._header
         notes = b"" if header is view.header or header == view.header else encode_notes(header)
+        if self._has_values:  # Only an op that frees space may live on the reserve.
+            view.log.file.keep_room_after_op(self._commit.end())
         if size > view.size or not self._is_empty or notes or always:
             count = view.point.appended if appended is None else appended
             self._commit.finish(max(size, view.size), count, notes)

@@ -222,15 +222,16 @@ static void allocate_ahead(Column *column, const OpenShard *shard, const Entry *
     allocate(shard->file, entry->offset, entry->length + ahead);
 }
 
-/* Tell whether values go into the log whatever their elements' states: in a ring, where every slot
- * below the size is taken, and for one small appended value, which then needs no write of its own.
- */
+/* Tell whether values go into the log whatever their elements' states. They do in a ring, where
+ * every slot below the size is taken. A lone appended value may too, which saves a write, if its
+ * slot lies in the page where the one before it ends: the flush then needs no more disk space. */
 bool goes_to_log(const Column *column, int64_t count, int64_t highest) {
     const Progress *at = &column->log->point->at;
     if (!column->slotted || !column->element_bytes) return false;
     if (highest < at->size) return at->appended > 0;
-    return count == 1 && highest == at->size &&
-           column->element_bytes <= column->log->deferred_bytes;
+    int64_t within = (highest & (column->per_shard - 1)) * column->element_bytes % PAGE;
+    return column->log->defers_appends && count == 1 && highest == at->size && within &&
+           within + column->element_bytes <= PAGE;
 }
 
 bool has_small_values(const Column *column, int64_t count) {
@@ -369,6 +370,10 @@ static bool finish(Commit *commit, int64_t size, uint64_t appended, const char *
            store_word(commit->log, INTENT, 0);
 }
 
+static PyObject *commit_end(Commit *commit, PyObject *const *args, Py_ssize_t arg_count) {
+    return PyLong_FromLongLong(commit->start + commit->used + commit->logged_bytes);
+}
+
 static PyObject *commit_finish(Commit *commit, PyObject *const *args, Py_ssize_t arg_count) {
     int64_t size, appended;
     if (arg_count != 3 || !as_int64(args[0], &size) || !as_int64(args[1], &appended) ||
@@ -427,7 +432,7 @@ static void commit_dealloc(Commit *commit) {
 }
 
 #define FAST(name) {#name, (PyCFunction)(void (*)(void))commit_##name, METH_FASTCALL, NULL}
-static PyMethodDef methods[] = {FAST(put), FAST(mark), FAST(finish), {0}};
+static PyMethodDef methods[] = {FAST(put), FAST(mark), FAST(end), FAST(finish), {0}};
 
 PyTypeObject CommitType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tastore._kernel.compiled.Commit",

@@ -27,8 +27,7 @@ class Point:
     size: int
     appended: int
     entries: int  # How many the log holds,
-    freed: int  # how many bytes of values they have made useless,
-    logged: int  # and how many bytes of values lie in the log itself.
+    freed: int  # and how many bytes of values they have made useless.
     notes_at: int  # Where the last record with notes starts.
     def __new__(cls, end: int, checksum: int, size: int, appended: int, /) -> Point:
         """Describe a log that has no ops yet."""
@@ -41,7 +40,7 @@ class Log:
     point: Point  # The last that has been replayed.
     follows: bool  # Whether `follow` may trust the head, and replay up to it.
     overwrites_in_place: bool  # Whether a store to the map is sure to need no new disk space.
-    deferred_bytes: int  # A lone appended value up to this size waits in the log for a flush.
+    defers_appends: bool  # Whether a small appended value may wait in the log for a flush.
     known_head: int  # A head for which `point` is the last commit, or 0.
     def __new__(
         cls,
@@ -148,6 +147,9 @@ class Commit:
 
     def mark(self, column: Column, entries: Entries, freed: int, /) -> None:
         """Log entries that have no values."""
+
+    def end(self) -> int:
+        """Return where the log would end with what has been put so far."""
 
     def finish(self, size: int, appended: int, notes: bytes, /) -> None:
         """Write the records, and move the head past them."""

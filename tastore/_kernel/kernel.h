@@ -34,7 +34,7 @@
 /* The format: see docs/format.md. */
 
 enum { UNWRITTEN, WRITTEN, ZERO, CLEARED, DAMAGED, OUTSIDE };
-enum { HEAD = 1, INTENT = 2, FIRST_RECORD = 24, CHECKSUM_BYTES = 8, MAX_WIDTH = 31 };
+enum { HEAD = 1, INTENT = 2, FIRST_RECORD = 24, CHECKSUM_BYTES = 8, MAX_WIDTH = 31, PAGE = 4096 };
 enum { SYNCING = 1, SEALED = 2, MOVED = 4, CONTINUES = 1, COLUMN_SHIFT = 8 };
 #define MAX_SIZE INT32_MAX
 #define MAX_ELEMENT_BYTES ((1LL << 31) - (1LL << 20))
@@ -133,7 +133,7 @@ typedef struct {
     unsigned long long checksum;
     long long size;
     unsigned long long appended;
-    long long entries, freed, logged, notes_at;
+    long long entries, freed, notes_at;
 } Progress;
 
 typedef struct {
@@ -146,8 +146,7 @@ typedef struct Log {
     PyArrayObject *data;
     long long readable; /* Touching the map past this may be a SIGBUS. */
     bool is_mapped;
-    char follows, overwrites_in_place;
-    long long deferred_bytes;
+    char follows, overwrites_in_place, defers_appends;
     unsigned long long known_head;
     Point *point;
     int header_bytes, column_count, *entry_bytes;

@@ -21,7 +21,7 @@ static PyObject *point_new(PyTypeObject *type, PyObject *args, PyObject *keyword
 static PyMemberDef point_members[] = {
     MEMBER(end, T_LONGLONG),       MEMBER(checksum, T_ULONGLONG), MEMBER(size, T_LONGLONG),
     MEMBER(appended, T_ULONGLONG), MEMBER(entries, T_LONGLONG),   MEMBER(freed, T_LONGLONG),
-    MEMBER(logged, T_LONGLONG),    MEMBER(notes_at, T_LONGLONG),  {0}};
+    MEMBER(notes_at, T_LONGLONG),  {0}};
 
 PyTypeObject PointType = {
     PyVarObject_HEAD_INIT(NULL, 0).tp_name = "tastore._kernel.compiled.Point",
@@ -81,7 +81,6 @@ static Progress check_ops(const Log *log, const char *data, Progress done, int64
         at.checksum = stored;
         at.entries += record.header.entries;
         at.freed = LEAST(at.freed + (long long)LEAST(record.header.freed, 1ULL << 60), 1LL << 60);
-        at.logged += record.end - record.checksum_at - CHECKSUM_BYTES;
         if (ends_op) {
             if (record.header.size < needed_size || record.header.size > MAX_SIZE) break;
             needed_size = record.header.size;
@@ -201,7 +200,7 @@ bool log_is_leaving(const Log *log) {
 /* The rest of a file's last page may be touched too, which saves most readers a look at its size.
  */
 void log_grew(Log *log, int64_t size) {
-    int64_t safe = log->is_mapped ? (size + 4095) / 4096 * 4096 : size;
+    int64_t safe = log->is_mapped ? (size + PAGE - 1) / PAGE * PAGE : size;
     log->readable = MOST(log->readable, LEAST(safe, PyArray_NBYTES(log->data)));
 }
 
@@ -282,7 +281,7 @@ static PyMemberDef log_members[] = {
     {"point", T_OBJECT, offsetof(Log, point), READONLY, NULL},
     {"follows", T_BOOL, offsetof(Log, follows), 0, NULL},
     {"overwrites_in_place", T_BOOL, offsetof(Log, overwrites_in_place), 0, NULL},
-    {"deferred_bytes", T_LONGLONG, offsetof(Log, deferred_bytes), 0, NULL},
+    {"defers_appends", T_BOOL, offsetof(Log, defers_appends), 0, NULL},
     {"known_head", T_ULONGLONG, offsetof(Log, known_head), 0, NULL},
     {0}};
 

@@ -44,14 +44,19 @@ static bool take_file_lock(int fd) {
     return is_taken;
 }
 
-static bool is_log_ready(const Writer *writer, const Point *point, PyObject *values) {
-    int64_t value_bytes = 0;
-    for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(values); k++)
-        value_bytes += PyArray_NBYTES((PyArrayObject *)PyTuple_GET_ITEM(values, k));
+static bool is_log_ready(const Writer *writer, const Point *point, const Request *request) {
+    bool overwrites = request->replacing || writer->capacity;
+    int64_t value_bytes = 0, growth = 0; /* The most that the log may grow by. */
+    for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(request->values); k++) {
+        int64_t bytes = PyArray_NBYTES((PyArrayObject *)PyTuple_GET_ITEM(request->values, k));
+        value_bytes += bytes;
+        growth += request->count * column_at(writer, k)->entry_bytes;
+        growth += column_at(writer, k)->slotted && (overwrites || bytes < PAGE) ? bytes : 0;
+    }
     const uint64_t *words = PyArray_DATA(writer->log->data);
     const Progress *at = &point->at;
     return words[HEAD] == encode_head(at->end, 0) && !words[INTENT] &&
-           at->notes_at == writer->notes_at && at->end < writer->end_limit &&
+           at->notes_at == writer->notes_at && at->end + growth < writer->end_limit &&
            at->end + at->freed + at->entries * writer->entry_backlog + value_bytes <
                writer->backlog_limit;
 }
@@ -112,7 +117,7 @@ static PyObject *write_locked(Writer *writer, const Request *request) {
     Point *point;
     if (!log_follow(writer->log, &point)) return NULL;
     PyObject *log_file = PyDict_GetItem(writer->log_files, Py_None);
-    if (!point || !log_file || !is_log_ready(writer, point, request->values)) Py_RETURN_NONE;
+    if (!point || !log_file || !is_log_ready(writer, point, request)) Py_RETURN_NONE;
     return (request->indices ? overwrite_many : write_one)(writer, point, log_file, request);
 }
 

@@ -11,7 +11,6 @@ import zarr
 
 import tastore
 from tastore import records
-from tastore._engine import log
 from tastore._format import geometry
 from tastore._platform import system
 from tastore.records import Field, Records
@@ -45,7 +44,6 @@ def miniature():
         for name in ("_MAX_SLOTTED_PER_SHARD", "_MAX_APPENDED_PER_SHARD"):
             patches.enter_context(mock.patch.object(geometry, name, PER_SHARD))
         patches.enter_context(mock.patch.object(geometry, "_CHUNK_BYTES", 8192))
-        patches.enter_context(mock.patch.object(log, "_DEFERRED_BYTES", 4096))  # A whole element.
         for name in ("sync", "start_sync"):
             patches.enter_context(mock.patch.object(system, name, lambda *args: None))
         yield

@@ -89,7 +89,7 @@ class Workload:
             for source in sources_of(ta):
                 with self.step():
                     ta.drop_grad(source)
-            for _ in range(4):  # From the third on, a small value is synced in the log alone.
+            for _ in range(5):  # From the third on, some values are synced in the log alone.
                 with self.step():
                     ta.append(value(self.form, next(self._tags)))
                 with self.step(syncs=True):

@@ -199,3 +199,9 @@ def test_a_ring_waits_for_a_count(path):
         ring.wait(5, 0)
     with pytest.raises(IndexError):
         ring.wait(-1, 0)
+
+
+def test_a_view_of_a_value_in_the_log_is_aligned(path):
+    ds = records.create(path, {"done": "bool", "x": "float64"})
+    views = [ds["x"].view(ds.append({"done": True, "x": step})) for step in range(4)]
+    assert views == [0, 1, 2, 3] and all(view.flags.aligned for view in views)

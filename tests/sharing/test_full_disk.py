@@ -51,19 +51,43 @@ def test_a_queue_that_has_filled_its_disk_can_be_drained(kind, small_disk):
     isolated(drain_a_queue, replace(kind, width=width), small_disk)
 
 
-def flush_what_waits_in_the_log(disk):
+def appended_steps(disk, count, gap=0):
+    """Most of these values wait in the log. Return the records and their indices."""
     ds = records.create(disk / "steps", {"step": "int64", "pixels": records.Field("uint8", [1000])})
-    for step in range(1200):
-        ds.append({"step": step, "pixels": np.full(1000, step % 251, np.uint8)})
+    for step in range(count):
+        record = {"step": step, "pixels": np.full(1000, step % 251, np.uint8)}
+        if gap and step % 2 == 0:
+            ds.write((step + 2) * gap - 1, record)
+        else:
+            ds.append(record)
     fill_up(disk)
+    return ds, ds.written()
+
+
+def flush_what_waits_in_the_log(disk, count, gap):
+    ds, indices = appended_steps(disk, count, gap)
     ds.close()
-    assert zarr.open(disk / "steps", mode="r")["pixels"][:, -1].tolist() == [
-        step % 251 for step in range(1200)
-    ]
+    pixels = zarr.open(disk / "steps", mode="r")["pixels"]
+    assert pixels.oindex[indices, -1].tolist() == [step % 251 for step in range(count)]
 
 
-def test_small_appended_records_can_be_flushed_on_a_disk_that_others_filled(small_disk):
-    isolated(flush_what_waits_in_the_log, small_disk)
+@pytest.mark.parametrize(("count", "gap"), [(1200, 0), (100, 512)])
+def test_small_appended_records_can_be_flushed_on_a_disk_that_others_filled(small_disk, count, gap):
+    isolated(flush_what_waits_in_the_log, small_disk, count, gap)
+
+
+def replace_on_a_full_disk(disk, count):
+    ds, _ = appended_steps(disk, 1200)
+    batch = {"step": np.arange(count), "pixels": np.zeros((count, 1000), np.uint8)}
+    with suppress(OSError):
+        ds.scatter(range(count), batch, replace=True)
+    ds.clear(range(1200)).close()
+    assert free_bytes(disk) > 2**20
+
+
+@pytest.mark.parametrize("count", [300, 700, 900, 1000, 1100])
+def test_a_long_op_does_not_use_up_the_room_for_clearing(small_disk, count):
+    isolated(replace_on_a_full_disk, small_disk, count)
 
 
 def use_a_closed_store(kind, disk):

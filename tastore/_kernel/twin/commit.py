@@ -10,6 +10,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from tastore._format.codec import VLEN_PREFIX
+from tastore._format.geometry import PAGE
 from tastore._format.log import CHECKSUM, HEAD, INTENT, encode_head, encode_intent
 from tastore._kernel.twin.column import Column
 from tastore._kernel.twin.log import Log
@@ -46,8 +47,11 @@ class Commit:
         # A slot that the log names may still hold a value that a power cut would bring back.
         is_taken = (previous["state"] == WRITTEN) | (previous["state"] == DAMAGED)
         is_taken |= in_log | (point.appended > 0 and highest < point.size)
+        # A slot in the page where the one before it ends needs no more disk space at the flush.
+        within = highest % column.per_shard * arrays[0].nbytes % PAGE
         is_lone_append = len(indices) == 1 and highest == point.size
-        is_deferred = is_lone_append and 0 < arrays[0].nbytes <= self._log.deferred_bytes
+        has_room = 0 < within <= PAGE - arrays[0].nbytes
+        is_deferred = self._log.defers_appends and is_lone_append and has_room
         to_log = column.slotted & (is_taken | is_deferred)
         entries = blank_entries(indices, column.width, WRITTEN)
         set_shapes(entries, [array.shape for array in arrays])
@@ -74,6 +78,12 @@ class Commit:
 
     def mark(self, column: Column, entries: Entries, freed: int) -> None:
         self._open_record(column, entries.copy(), freed)
+
+    def end(self) -> int:
+        if (record := self._open) is None:
+            return self._end
+        framing = self._log.format.header.size + CHECKSUM.size
+        return int(self._end + framing + record["entries"].nbytes + record["logged"])
 
     def finish(self, size: int, appended: int, notes: bytes) -> None:
         if notes or self._open is None:

@@ -33,7 +33,6 @@ class Point(NamedTuple):
     appended: int
     entries: int = 0
     freed: int = 0
-    logged: int = 0
     notes_at: int = 0
 
 
@@ -54,8 +53,8 @@ class Log:
     ) -> None:
         self.data, self.point = data, base
         self.readable = min(size, len(data))
-        self.follows = self.overwrites_in_place = False
-        self.known_head = self.deferred_bytes = 0
+        self.follows = self.overwrites_in_place = self.defers_appends = False
+        self.known_head = 0
         (version,) = (key for key, kind in RECORD_HEADERS.items() if kind.size == header_bytes)
         self.format = RecordFormat(version, widths)
         self._words = data.data[:FIRST_RECORD].cast("Q")
@@ -90,7 +89,6 @@ class Log:
                 last.appended,
                 point.entries + sum(record.entry_count for record in op),
                 min(2**60, point.freed + sum(record.freed for record in op)),
-                point.logged + sum(record.end - record.values_at for record in op),
                 last.start if last.entries_at > last.notes_at else point.notes_at,
             )
         if point.end > self.point.end:  # Another thread may have got as far meanwhile.

@@ -16,7 +16,7 @@ from tastore._folders.objects.settings import obstore_keywords
 from tests.exchange import s3_server
 from tests.exchange.remote_support import ROOT_FILES, assert_storage_error, local, ragged
 from tests.exchange.s3_server import CUT_REPLY, HANG_UP, KEY, LOSE_REPLY, STALL
-from tests.support import assert_same
+from tests.support import assert_same, run_python
 
 s3, s3_port = s3_server.s3, s3_server.s3_port
 
@@ -185,3 +185,19 @@ def test_a_request_that_cannot_succeed_is_not_tried_again(s3):
     s3.intercept = lambda method, path: (400, "AuthorizationHeaderMalformed")
     error = assert_storage_error(lambda: tastore.open(s3.url), "AuthorizationHeaderMalformed")
     assert (isinstance(error, PermissionError), len(s3.requests)) == (False, 1)
+
+
+def test_a_thread_that_outlives_the_main_one_reads_and_copies(s3):
+    tastore.copy(ragged(4097), s3.url)  # Two shards, so that one read makes several requests.
+    script = """
+        import sys, threading, tastore
+
+        def work():
+            threading.main_thread().join()
+            print([value.item() for value in tastore.open(sys.argv[1])[[4096, 1]]])
+            print(tastore.copy(sys.argv[1], sys.argv[1] + "-copy")[4096])
+
+        sys.stderr = sys.stdout  # Or the failure of a thread would not show.
+        threading.Thread(target=work).start()
+    """
+    assert run_python(script, s3.url).splitlines() == ["[4096, 1]", "4096"]

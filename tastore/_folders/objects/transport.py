@@ -10,7 +10,7 @@ import random
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -73,13 +73,17 @@ class Client:
             return [self._persist(call, given_up) for call in calls]
         threads = ThreadPoolExecutor(_CONCURRENT_CALLS, "tastore-request")
         try:
-            futures = [threads.submit(self._persist, call, given_up) for call in calls]
+            futures: list[Future[Any]] = []
+            # Once the main thread has ended, executors take no more work; this one does the rest.
+            with suppress(RuntimeError):
+                futures.extend(threads.submit(self._persist, call, given_up) for call in calls)
             pending = set(futures)
             while pending:
                 done, pending = wait(pending, _SIGNAL_CHECK_SECONDS, FIRST_EXCEPTION)
                 for future in done:
                     future.result()
-            return [future.result() for future in futures]
+            replies = [future.result() for future in futures]
+            return replies + [self._persist(call, given_up) for call in calls[len(futures) :]]
         finally:
             given_up.set()
             threads.shutdown(cancel_futures=True)

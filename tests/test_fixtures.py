@@ -121,6 +121,17 @@ def test_a_remote_handle_that_release_1_0_pickled_reads_its_array(s3):
     assert_holds(unpickled("remote", s3.url), CONTENTS[PICKLED])
 
 
+def test_dask_collections_that_release_1_0_pickled_compute():
+    # Only our objects from their graphs are kept: Dask's own change with each of its releases.
+    arrays, bags = pytest.importorskip("dask.array"), pytest.importorskip("dask.bag")
+    elements = unpickled("dask-array", VERSION_1 / "stacked-large")
+    array = arrays.from_array(pickle.loads(pickle.dumps(elements)), asarray=False, fancy=False)
+    assert_all_same(array.compute(scheduler="sync"), CONTENTS["stacked-large"])
+    read, elements = unpickled("dask-bag", VERSION_1 / "ragged-bytes")
+    bag = bags.from_sequence([range(2)]).map_partitions(read, elements)
+    assert_all_same(bag.compute(scheduler="sync"), CONTENTS["ragged-bytes"])
+
+
 FIELDS = {
     "name": Field(str),
     "pair": Field("bfloat16", [2]),

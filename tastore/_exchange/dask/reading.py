@@ -1,5 +1,6 @@
 """Reading an array as a lazy Dask array or bag."""
 
+import functools
 import math
 import uuid
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tastore._array import blocks
-from tastore._array.tensor_array import TensorArray
+from tastore._array.tensor_array import TensorArray, _reopen
 from tastore._exchange.memory import ranges
 from tastore._model.dtypes import Array, is_text
 from tastore._model.entries import WRITTEN
@@ -31,6 +32,11 @@ class _Elements:
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_opened": None, "_original": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_address" in state:  # Release 1.0 pickled the arguments in the place of the function.
+            self._reopen, self._opened = functools.partial(_reopen, *state["_address"]), None
+        self.__dict__.update(state)
 
     def __dask_tokenize__(self) -> str:
         return self._token

@@ -65,6 +65,13 @@ def new_parser() -> argparse.ArgumentParser:
     )
     import_.add_argument("--key", metavar="FIELD", help="the records' field of unique values")
     import_.add_argument(
+        "--like",
+        action="append",
+        metavar="STORE",
+        help="take the fields, key, dtypes and shapes of this store, so that the two can be "
+        "linked; repeat it for shapes that suit several",
+    )
+    import_.add_argument(
         "--rows", action="store_true", help="make an element of each row of a folder's files"
     )
     import_.add_argument(

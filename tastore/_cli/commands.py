@@ -12,6 +12,7 @@ from tastore._array.linked import link as link_parts
 from tastore._array.stored import copy as copy_store
 from tastore._cli.terminal import describe, say, shows_progress
 from tastore._exchange.facts import gather_facts
+from tastore._exchange.like import like_stores
 from tastore._exchange.summary import labelled_lines
 from tastore._model.dtypes import Array, dtype_name, is_small_float
 from tastore._model.errors import CorruptionError, InvalidArgumentError
@@ -75,6 +76,15 @@ def import_(arguments: Namespace) -> int:
     from tastore._exchange.files.formats import Choices
     from tastore._exchange.files.imports import import_file
 
+    like = like_stores(arguments.like) if arguments.like else None
+    if like is not None and (arguments.dtype is not None or arguments.key is not None):
+        raise InvalidArgumentError(
+            "--like sets the dtypes and the key. Leave out --dtype and --key."
+        )
+    if like is not None and arguments.records and not like.is_records:
+        raise InvalidArgumentError(
+            f"{arguments.like[0]} is an array. Leave out --records or --like."
+        )
     if arguments.records and arguments.dtype is not None:
         raise InvalidArgumentError(
             "--dtype is for an array: each field of records keeps its column's type. Leave out one "
@@ -82,9 +92,9 @@ def import_(arguments: Namespace) -> int:
         )
     if arguments.key is not None and not arguments.records:
         raise InvalidArgumentError("Only records have a key. Add --records, or leave out --key.")
-    named = arguments.column or []
-    columns = named if arguments.records else named[-1:]
-    choices = Choices(columns, arguments.records, arguments.key, arguments.rows, arguments.torch)
+    named, records = arguments.column or [], like.is_records if like else arguments.records
+    columns = named if records else named[-1:]
+    choices = Choices(columns, records, arguments.key, arguments.rows, arguments.torch, like)
     stored, notes = import_file(arguments.source, arguments.path, choices, **_options(arguments))
     with stored:
         if isinstance(stored, Records):

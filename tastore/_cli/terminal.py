@@ -16,6 +16,10 @@ _ADVICE = (
     (r"with columns=\.$", "with --column."),
     (r'with key=""', 'with --key ""'),
     (r"with plain=True", "with --plain"),
+    (
+        r"store it as they are stored\.$",
+        "store it as one of them is stored: tastore import PART NEW --like OTHER.",
+    ),
     (r"; its missing\(\) lists them", ""),
 )
 

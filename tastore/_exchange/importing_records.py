@@ -10,10 +10,13 @@ import numpy as np
 
 from tastore._array import assembly
 from tastore._array.blocks import Records
+from tastore._exchange.file_fields import FILE_NAME, TEXT, can_be_field, metadata_fields, text_piece
 from tastore._exchange.importing import storable_attrs
+from tastore._exchange.like import Like
+from tastore._exchange.refusals import listed
 from tastore._exchange.source import Options, Piece, Source, Stream, Wanted, common_options
 from tastore._model.casting import convert
-from tastore._model.dtypes import STR, Array, is_small_float
+from tastore._model.dtypes import Array, is_small_float
 from tastore._model.errors import (
     AlreadyWrittenError,
     DTypeError,
@@ -26,7 +29,6 @@ from tastore._model.indices import Block
 from tastore._model.locations import PathLike
 from tastore._rules.arguments import as_size
 
-_FILE_NAME = "name"  # The field that holds each file's name, where a record is a file.
 _LEAVE_OUT = "name only the others with columns=."
 
 
@@ -38,23 +40,31 @@ def import_records(
     key: str | None = None,
     if_exists: str = "raise",
     progress: bool = False,
+    like: Like | None = None,
     **overrides: Any,
 ) -> Records:
     """Build records from `columns`, or from all. They appear at `path` only once complete.
 
-    `overrides` may give one `compression` for all fields but the key.
+    `like` sets the fields and the key. `overrides` may give one `compression` for all fields but
+    the key.
     """
-    stream = _checked_stream(source, columns)
-    options = _create_options(source, stream.options, key, overrides)
+    names, named_texts = (None, None) if columns is None else _split(source, list(columns))
+    if like is not None:
+        names, named_texts = _needed_for(like, source, [*(names or ()), *(named_texts or ())])
+        key = like.key or ""
+    stream = _checked_stream(source, names, like.columns if like else {})
+    texts = metadata_fields(source, named_texts, len(stream.options))
+    options = _create_options(source, stream.options, texts, like, key, overrides)
     with (
         assembly.appending_records(path, options, if_exists) as target,
         progress_bar(progress, "Importing", stream.length) as advance,
         closing(stream.batches),  # Before the caller closes files that a thread may be reading.
     ):
         start = 0
-        for pieces, file_names in stream.batches:
-            if source.has_file_names and file_names:
-                pieces[_FILE_NAME] = Piece(len(file_names), np.array(file_names, object))
+        for pieces, files in stream.batches:
+            if source.has_file_names and FILE_NAME in options["fields"]:
+                pieces[FILE_NAME] = text_piece([file.name for file in files])
+            pieces |= {name: text_piece([file.texts[name] for file in files]) for name in texts}
             is_record, values = _whole_records(pieces, options["fields"], start, source.where)
             try:
                 target.add(len(is_record), values, np.flatnonzero(is_record))
@@ -68,39 +78,73 @@ def import_records(
     return assembly.open_built_records(path)
 
 
-def _checked_stream(source: Source, columns: Iterable[Any] | None) -> Stream:
-    """Start to read these columns, and refuse those that cannot be fields."""
-    names = source.choose_many(columns)
+def _split(source: Source, columns: list[Any]) -> tuple[list[str], list[str]]:
+    """Tell the names of the source's columns from the keys of its files' metadata."""
+    texts = [column for column in columns if can_be_field(source, column)]
+    return source.choose_many(column for column in columns if column not in texts), texts
+
+
+def _needed_for(like: Like, source: Source, named: list[str]) -> tuple[list[str], list[str]]:
+    """Return the columns, and the keys of the files' metadata, that fill the fields of `like`."""
+    if others := [name for name in named if name not in like.columns]:
+        raise InvalidArgumentError(
+            f"Cannot import {listed(others)} of {source.where}: --like has no such field. Leave "
+            "out --column."
+        )
+    fields = [name for name in like.columns if not (source.has_file_names and name == FILE_NAME)]
+    texts = [name for name in fields if name not in source.names]
+    if lacking := [name for name in texts if not can_be_field(source, name)]:
+        raise InvalidArgumentError(
+            f"Cannot import {source.where}: --like has {listed(lacking)}, but that is no "
+            f"{source.noun} here, nor a text in the metadata of each record's file. Add it, or "
+            "leave out --like."
+        )
+    return [name for name in fields if name in source.names], texts
+
+
+def _checked_stream(
+    source: Source, columns: list[str] | None, forms: Mapping[str, Options]
+) -> Stream:
+    """Start to read these columns, or all, in any `forms`. Refuse those that cannot be fields."""
+    names = source.choose_many(None) if columns is None else columns
     if not names:
         raise InvalidArgumentError(f"Name at least one {source.noun} of {source.where} to import.")
-    if source.has_file_names and _FILE_NAME in names:
+    if source.has_file_names and FILE_NAME in names:
         raise InvalidArgumentError(
-            f"Cannot import {source.where} as records: the field {_FILE_NAME!r} holds each "
+            f"Cannot import {source.where} as records: the field {FILE_NAME!r} holds each "
             f"file's name, but a {source.noun} is called that too. Rename it, or {_LEAVE_OUT}"
         )
     try:
         as_fields(dict.fromkeys(names, bool))  # The names, before a folder's files are opened.
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{error} Change the source, or {_LEAVE_OUT}") from None
+    wanted = {name: Wanted(own["dtype"], own["element_shape"]) for name, own in forms.items()}
     try:
-        stream = source.read(dict.fromkeys(names, Wanted()))
+        stream = source.read({name: wanted.get(name, Wanted()) for name in names})
     except DTypeError as error:  # Records take no dtype, so that advice could not be followed.
         advice = f" Cast it first, or {_LEAVE_OUT}"
         raise DTypeError(re.sub(r"[^.]* with dtype=\.$", advice, str(error))) from None
     if columns is None and len(source.names) > len(names):  # A later file has more than the first.
-        return _checked_stream(source, None)
+        return _checked_stream(source, None, forms)
     as_size(stream.length or 0, source.where)
     return stream
 
 
 def _create_options(
-    source: Source, columns: Mapping[str, Options], key: str | None, overrides: Options
+    source: Source,
+    columns: Mapping[str, Options],
+    texts: list[str],
+    like: Like | None,
+    key: str | None,
+    overrides: Options,
 ) -> Options:
-    attrs = _attrs(source, columns)
-    if source.has_file_names:
-        columns = {_FILE_NAME: {"dtype": STR, "element_shape": ()}, **columns}
+    attrs = {name: value for name, value in _attrs(source, columns).items() if name not in texts}
+    if like is not None:
+        columns = like.columns
+    elif source.has_file_names:
+        columns = {FILE_NAME: TEXT, **columns, **dict.fromkeys(texts, TEXT)}
     if key is None:
-        key = _FILE_NAME if source.has_file_names else source.records_options.get("key")
+        key = FILE_NAME if source.has_file_names else source.records_options.get("key")
         key = key if key in columns else None
     elif key == "":
         key = None

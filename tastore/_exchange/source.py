@@ -1,9 +1,10 @@
 """The interface that every import reads from: named columns, streamed side by side in blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tastore._exchange.metadata import Metadata
 from tastore._exchange.refusals import listed, no_columns_error
 from tastore._model.dtypes import Array, DType
 from tastore._model.errors import InvalidArgumentError
@@ -30,12 +31,18 @@ class Piece(NamedTuple):
     present: Array | None = None  # The positions that `values` are for, if some are null.
 
 
+class File(NamedTuple):
+    """A file of a folder, which is one element."""
+
+    name: str  # Its path in the folder, without the extension.
+    texts: Mapping[str, str]  # Its metadata under the keys of `Metadata.texts`.
+
+
 class Batch(NamedTuple):
     """The same elements of each column that was asked for: a few MiB, or one element."""
 
     pieces: dict[str, Piece]
-    # Where an element is a file: each one's path in the folder, without the extension.
-    file_names: list[str] | None = None
+    files: Sequence[File] = ()  # Where each element is a file.
 
 
 class Stream(NamedTuple):
@@ -54,7 +61,8 @@ class Source(ABC):
     # From each column's name, dotted if nested, to the format's own spelling, which may be "".
     names: dict[str, str]
     unread_files: Iterable[str] = ()
-    has_file_names = False  # Whether each element is a file, which `Batch.file_names` names.
+    has_file_names = False  # Whether each element is a file, which `Batch.files` names.
+    metadata: Metadata  # It is complete once `read` has been called.
     # The `attrs` of the whole and, if it is an export of records, their `key` and each field's
     # `compression`. It is complete once `read` has been called.
     records_options: Mapping[str, Any] = {}

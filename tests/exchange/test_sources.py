@@ -23,7 +23,7 @@ def read_all(location, names):
         assert sorted(source.names) == sorted(names)
         for batch in source.read(dict.fromkeys(names, Wanted())).batches:
             assert len({piece.length for piece in batch.pieces.values()}) == 1
-            samples += batch.file_names or []
+            samples += [file.name for file in batch.files]
             for name, piece in batch.pieces.items():
                 columns[name] += [np.asarray(value).tolist() for value in piece.values]
     return list(columns.values()), samples

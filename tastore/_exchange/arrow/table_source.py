@@ -12,7 +12,8 @@ from tastore._exchange.arrow.column import ColumnReader
 from tastore._exchange.arrow.empty_rows import with_inner_lengths
 from tastore._exchange.arrow.nesting import ColumnPath, nesting_of, paths_in, storage_of
 from tastore._exchange.arrow.slicing import bounded_slices
-from tastore._exchange.arrow.values import numpy_dtype
+from tastore._exchange.arrow.values import OPTIONS_KEY, numpy_dtype
+from tastore._exchange.metadata import NOT_KEPT, Metadata
 from tastore._exchange.refusals import reading
 from tastore._exchange.source import (
     RECORDS_KEY,
@@ -61,7 +62,7 @@ class TableSource(Source):
     noun = "column"
 
     def __init__(self, where: str, tables: Sequence[Table]) -> None:
-        self.where = where
+        self.where, self.metadata = where, Metadata()
         # A part without rows may have no columns, or types that its writer had to guess.
         self._tables = [table for table in tables if table.row_count != 0] or tables[:1]
         self.names = {name: name for table in self._tables for name in table.paths()}
@@ -114,6 +115,13 @@ class TableSource(Source):
             self.records_options = functools.reduce(
                 common_options, map(_records_options, self._tables)
             )
+        for table, own_paths, columns in zip(self._tables, paths, readers, strict=True):
+            with reading(table.where, table.kind):
+                attrs = _records_options(table).get("attrs", {})
+                self.metadata.add_file(_foreign_metadata(table.schema) | attrs)
+            for name, path in own_paths.items():
+                attrs = columns[name].options.get("attrs", {})
+                self.metadata.add_column(name, _foreign_metadata(table.field(path[0])) | attrs)
         nested_lists = {}  # The columns whose empty rows hide their inner lengths.
         for name in wanted:
             shape = wanted[name].element_shape or options[name]["element_shape"] or ()
@@ -159,6 +167,16 @@ def _holding_all(dtypes: list[DType]) -> DType | None:
 
 def _records_options(table: Table) -> Options:
     return dict(json.loads((table.schema.metadata or {}).get(RECORDS_KEY.encode(), "{}")))
+
+
+def _foreign_metadata(owner: pa.Schema | pa.Field) -> Options:
+    """Return the keys that an import does not read, but for those of the formats themselves."""
+    return {
+        key.decode(errors="backslashreplace"): NOT_KEPT
+        for key in owner.metadata or ()
+        if key not in (OPTIONS_KEY, RECORDS_KEY.encode())
+        and not key.startswith((b"ARROW:", b"PARQUET:"))
+    }
 
 
 def _holds_only_scalars(type_: pa.DataType) -> bool:

@@ -16,6 +16,7 @@ from tastore._exchange.files.safetensors_files import SAFETENSORS, is_safetensor
 from tastore._exchange.files.tensors import Format
 from tastore._exchange.files.torch_files import TORCH
 from tastore._exchange.folders import ZARR_MARKS, suffix_of
+from tastore._exchange.like import Like
 from tastore._exchange.refusals import listed, pickled_error, reading
 from tastore._exchange.source import Source
 from tastore._model.errors import InvalidArgumentError
@@ -39,6 +40,7 @@ class Choices(NamedTuple):
     key: str | None = None
     rows: bool = False  # An element is a row of each file, and not the file.
     torch: bool = False
+    like: Like | None = None
 
     @property
     def column(self) -> str | None:

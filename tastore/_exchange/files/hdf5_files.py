@@ -8,6 +8,7 @@ from typing import IO, Any
 import numpy as np
 
 from tastore._exchange.files.tensors import Contents, Format, Rows, Tensor
+from tastore._exchange.metadata import NOT_KEPT
 from tastore._model.dtypes import BYTES, STR, DType
 from tastore._model.errors import DTypeError
 from tastore._model.extras import require
@@ -28,15 +29,15 @@ def _open(file: str, opened: ExitStack) -> Contents:
     root = opened.enter_context(h5py.File(file, "r"))
     names: list[str] = []
     root.visit_links(names.append)
-    return Contents(
-        {
-            ".".join((name, *path)): functools.partial(_tensor, root, name, path)
-            for name in names
-            if isinstance(node := root.get(name), h5py.Dataset) and node.shape is not None
-            for path in _members(node.dtype)
-        },
-        records_options={"attrs": _attrs(root)},
-    )
+    tensors, attrs = {}, _attrs(root)
+    of_groups: dict[str, Any] = {}
+    for name in names:
+        if isinstance(node := root.get(name), h5py.Group):
+            of_groups |= {f"{name.replace('/', '.')}.{key}": NOT_KEPT for key in node.attrs}
+        elif isinstance(node, h5py.Dataset) and node.shape is not None:
+            for path in _members(node.dtype):
+                tensors[".".join((name, *path))] = functools.partial(_tensor, root, name, path)
+    return Contents(tensors, records_options={"attrs": attrs}, metadata=attrs | of_groups)
 
 
 def _members(dtype: DType) -> Iterator[tuple[str, ...]]:

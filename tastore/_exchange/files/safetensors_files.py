@@ -89,7 +89,8 @@ def _open(file: str, opened: ExitStack) -> Contents:
     else:
         readers = dict.fromkeys(numbered if are_elements else names, tensor)
     tensors = {name: functools.partial(reader, name) for name, reader in readers.items()}
-    return Contents(tensors, are_elements, records_options)
+    entries = attrs | records_options.get("attrs", {})
+    return Contents(tensors, are_elements, records_options, entries)
 
 
 SAFETENSORS = Format("safetensors", "tensor", _open)

@@ -6,17 +6,19 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tastore._exchange.files.tensor_rows import row_batches, row_count
 from tastore._exchange.files.tensors import Contents, Format, Rows, Tensor
 from tastore._exchange.memory import block_bytes
+from tastore._exchange.metadata import Metadata
 from tastore._exchange.refusals import listed, reading
 from tastore._exchange.source import (
     UNNAMED,
     Batch,
+    File,
     Options,
     Piece,
     Source,
@@ -70,7 +72,11 @@ def file_source(
         members = list(itertools.takewhile(tensors.__contains__, numbered))
     if not members:
         return _TensorSource(file, format_, [part(file, contents)], rows=True)
-    parts = [part(f"{name} in {file}", Contents({column or "": tensors[name]})) for name in members]
+    bare = Contents({}, metadata=contents.metadata)
+    parts = [
+        part(f"{name} in {file}", bare._replace(tensors={column or "": tensors[name]}))
+        for name in members
+    ]
     source = _TensorSource(file, format_, parts, rows)
     source.names |= {name: name for name in sorted(tensors.keys() - members)}
     return source
@@ -81,22 +87,26 @@ class _TensorSource(Source):
 
     def __init__(self, where: str, format_: Format, parts: Sequence[_Part], rows: bool) -> None:
         self.where, self.noun, self.names = where, format_.noun, {}
+        self.metadata = Metadata()
         self._kind, self._parts, self._by_rows = format_.kind, parts, rows
         with self._opened(parts[0], {}):  # For its names.
             pass
 
     @contextmanager
-    def _opened(self, part: _Part, wanted: Mapping[str, Wanted]) -> Iterator[dict[str, Tensor]]:
-        """Open these tensors of a part, and learn the names of its others."""
+    def _opened(
+        self, part: _Part, wanted: Mapping[str, Wanted]
+    ) -> Iterator[tuple[dict[str, Tensor], Mapping[str, Any]]]:
+        """Yield these tensors of a part, and its metadata. Learn the names of its others."""
         with reading(part.where, self._kind), ExitStack() as stack:
-            found, _, options = part.open(stack)
+            found, _, options, metadata = part.open(stack)
+            self.metadata.add_file(metadata)
             if part is not self._parts[0]:
                 options = common_options(self.records_options, options)
             self.records_options = options
             for own in found:
                 dotted = own.replace("/", ".") or UNNAMED
                 self.names.setdefault(own if own and dotted in found else dotted, own)
-            tensors = {}
+            tensors, entries = {}, metadata.items()
             for name, (dtype, _) in wanted.items():
                 if (own := self.names[name]) not in found:
                     raise InvalidArgumentError(
@@ -105,13 +115,16 @@ class _TensorSource(Source):
                     )
                 where = f"{self.noun} {own!r} of {part.where}" if own else part.where
                 tensors[name] = _checked(found[own](stack), where, dtype, self._by_rows)
-            yield tensors
+                # In safetensors, the file's entries are every tensor's attrs too.
+                attrs = dict(item for item in tensors[name].attrs.items() if item not in entries)
+                self.metadata.add_column(own and name, attrs)
+            yield tensors, metadata
 
     def read(self, wanted: Mapping[str, Wanted]) -> Stream:
         options: dict[str, Options] = {}
         length = 0
         for part in self._parts:
-            with self._opened(part, wanted) as tensors:
+            with self._opened(part, wanted) as (tensors, _):
                 length += row_count(tensors, part.where) if self._by_rows else 1
             for name, tensor in tensors.items():
                 dtype = wanted[name].dtype or tensor.dtype
@@ -130,23 +143,25 @@ class _TensorSource(Source):
 
     def _rows(self, wanted: Mapping[str, Wanted]) -> Generator[Batch, None, None]:
         for part in self._parts:
-            with self._opened(part, wanted) as tensors:
+            with self._opened(part, wanted) as (tensors, _):
                 yield from row_batches(tensors, part.where)
 
     def _whole_parts(self, wanted: Mapping[str, Wanted]) -> Generator[Batch, None, None]:
-        names: list[str] = []
+        files: list[File] = []
         values: defaultdict[str, list[Array]] = defaultdict(list)
-        nbytes = 0
+        nbytes, keys = 0, self.metadata.texts
         for part in self._parts:
-            names.append(part.name)
-            with self._opened(part, wanted) as tensors:
+            with self._opened(part, wanted) as (tensors, metadata):
+                # By the keys that `read` saw, so that a file which has lost one since is refused.
+                files.append(File(part.name, {key: metadata[key] for key in keys}))
+                nbytes += sum(map(len, files[-1].texts.values()))
                 for name, tensor in tensors.items():
                     # A copy, since a process may hold only so many maps of files.
                     values[name].append(np.require(tensor.read(...), requirements="O"))
                     nbytes += block_bytes(values[name][-1])
-            if nbytes >= BLOCK_BYTES or len(names) == BLOCK_ELEMENTS or part is self._parts[-1]:
-                yield Batch({name: Piece(len(names), own) for name, own in values.items()}, names)
-                names, values, nbytes = [], defaultdict(list), 0
+            if nbytes >= BLOCK_BYTES or len(files) == BLOCK_ELEMENTS or part is self._parts[-1]:
+                yield Batch({name: Piece(len(files), own) for name, own in values.items()}, files)
+                files, values, nbytes = [], defaultdict(list), 0
 
 
 def _checked(tensor: Tensor, where: str, wanted: DType | None, by_rows: bool) -> Tensor:

@@ -50,6 +50,7 @@ class Contents(NamedTuple):
     tensors: Mapping[str, Callable[[ExitStack], Tensor]]
     are_elements: bool = False  # They are a list, in order, and not columns to choose from.
     records_options: Mapping[str, Any] = {}  # As in `Source`.
+    metadata: Mapping[str, Any] = {}  # The entries of the file and its groups, not of one array.
 
 
 class Format(NamedTuple):

@@ -23,6 +23,7 @@ from tastore._exchange.files.stored_in_zarr import StoredNodes
 from tastore._exchange.files.tensors import Contents, Format, Rows, Tensor
 from tastore._exchange.folders import ZARR_MARKS
 from tastore._exchange.memory import ranges
+from tastore._exchange.metadata import NOT_KEPT
 from tastore._exchange.refusals import pickled_error
 from tastore._exchange.source import RECORDS_KEY
 from tastore._model.dtypes import BYTES, SMALL_FLOATS, Array, DType, dtype_name, is_small_float
@@ -104,7 +105,14 @@ def _open(location: str, opened: ExitStack) -> Contents:
         return _tensor(_SmallFloatsAsBits(store), f"{prefix}/{name}".strip("/"), location)
 
     tensors = {name: functools.partial(tensor, name, at) for name, at in _arrays(root, "")}
-    return Contents(tensors, records_options={} if "" in tensors else _group_options(root))
+    if "" in tensors:
+        return Contents(tensors)
+    options = _group_options(root)
+    metadata = dict(options["attrs"])
+    for group in sorted({parent for name in tensors for parent in Path(name).parents[:-1]}):
+        keys = _group_options(root / str(group))["attrs"]
+        metadata |= {".".join((*group.parts, key)): NOT_KEPT for key in keys}
+    return Contents(tensors, records_options=options, metadata=metadata)
 
 
 def _group_options(group: _Node) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import mmap
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -157,12 +158,19 @@ class Segments:
         self._for_each(load, list(groups(self.holding(indices[lacking]))))
 
     def _for_each(self, task: Callable[[T], None], pieces: Sequence[T]) -> None:
-        if len(pieces) == 1 or isinstance(self.parts.folder, LocalFolder):
-            for piece in pieces:
-                task(piece)
-            return
-        with ThreadPoolExecutor(_DOWNLOADS, "tastore") as threads:
-            list(threads.map(task, pieces))
+        started: list[Future[None]] = []
+        if len(pieces) > 1 and not isinstance(self.parts.folder, LocalFolder):
+            threads = ThreadPoolExecutor(_DOWNLOADS, "tastore")
+            try:
+                # Once the main thread has ended, executors take no more work.
+                with suppress(RuntimeError):
+                    started.extend(threads.submit(task, piece) for piece in pieces)
+                for future in started:
+                    future.result()
+            finally:
+                threads.shutdown(cancel_futures=True)
+        for piece in pieces[len(started) :]:
+            task(piece)
 
     def _keep(self, segment: int, entries: Entries) -> None:
         table = self._table

@@ -9,7 +9,7 @@ import tastore
 from tastore._folders.location import remote_folder
 from tests.links.support import STACKED, array_part, records_part, tags_of
 from tests.links.test_reading import assert_reads_like
-from tests.support import FORMS
+from tests.support import FORMS, run_python
 
 pytest.importorskip("obstore")
 
@@ -76,3 +76,18 @@ def test_remote_records_link_and_a_copy_replaces_the_link(s3, tmp_path):
     copy = tastore.copy(link, s3.url, if_exists="replace")
     assert (copy.version, copy[:]["name"], parts[0].verify()) == (None, ["doc-0", "doc-1"], [])
     assert [name for name in remote_folder(s3.url, None).names() if ".tastore" in name] == []
+
+
+def test_a_thread_that_outlives_the_main_one_reads_a_link(s3, tmp_path):
+    tastore.link([upload(f"{s3.url}/{tag}", tmp_path, [tag]) for tag in (1, 2)], s3.url)
+    script = """
+        import sys, threading, tastore
+
+        def work():
+            threading.main_thread().join()
+            print(len(tastore.open(sys.argv[1])[:]))
+
+        sys.stderr = sys.stdout  # Or the failure of a thread would not show.
+        threading.Thread(target=work).start()
+    """
+    assert run_python(script, s3.url) == "2\n"

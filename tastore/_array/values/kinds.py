@@ -117,9 +117,10 @@ class _Kept:
 
 def kept(values: Values, positions: Array) -> Values:
     """Return the values at these sorted, distinct positions. The others are still converted."""
+    positions = np.asarray(positions, np.int64)
     if isinstance(values, OneBlock):
         return OneBlock(values.array.take(positions, axis=0))
-    return _Kept(values, np.asarray(positions, np.int64))
+    return _Kept(values, positions)
 
 
 def check_count(count: int, where: str) -> None:

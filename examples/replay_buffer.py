@@ -45,6 +45,7 @@ def act(ring, seed, steps):
 
 def learn(ring, values, rng):
     """Update `values` from one batch, and count its transitions whose fields disagree."""
+    before = ring.appended
     priorities = ring["priority"][:].astype("float64")
     indices = rng.choice(len(priorities), BATCH, p=priorities / priorities.sum())
     batch = ring[indices]  # From one commit, whatever the actors overwrite meanwhile.
@@ -53,9 +54,11 @@ def learn(ring, values, rng):
     later = DISCOUNT * values[*batch["next_state"].T].max(axis=1)
     surprise = np.where(batch["reward"] > 0, batch["reward"], later) - values[taken]
     values[taken] += surprise  # The grid has no chance in it, so a whole step is right.
-    # An actor may have overwritten some of these since. The newer transition then gets the older
-    # one's priority, and keeps its other fields; that only delays its turn.
-    ring.scatter(indices, {"priority": np.abs(surprise).clip(0.01, 1)}, replace=True)
+    # Leave out what actors have overwritten since. One may still do so just before the commit: the
+    # newer transition then gets the older one's priority, which only delays its turn.
+    is_same = (indices - before) % ring.capacity >= ring.appended - before
+    updated = {"priority": np.abs(surprise[is_same]).clip(0.01, 1)}
+    ring.scatter(indices[is_same], updated, replace=True)
 
     following, reward = move(batch["state"], batch["action"])
     return ((following != batch["next_state"]).any(axis=1) | (reward != batch["reward"])).sum()

@@ -6,6 +6,7 @@ import re
 import pytest
 
 import tastore
+from tests.benchmarks.chart import chart, rows
 from tests.support import ROOT, assert_same, require, run_forked
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,6 +32,10 @@ def test_the_readme_shows_what_its_code_prints(tmp_path, monkeypatch):
     example = doctest.DocTestParser().get_doctest(text, {}, "README", None, 0)
     failed, attempted = doctest.DocTestRunner().run(example)
     assert (failed, attempted > 0) == (0, True)
+
+
+def test_the_chart_shows_the_readmes_figures():
+    assert len(rows()) > 5 and (ROOT / "docs" / "speed.svg").read_text() == chart()
 
 
 def prose(page):

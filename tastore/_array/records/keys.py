@@ -4,6 +4,7 @@ No file lists the keys: the key field's index already holds a hash of each. A ta
 is built at first use and kept current from the log, and each hit is confirmed by reading the key.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -145,8 +146,7 @@ class Keys:
         """Refuse keys that repeat, or that a record has which is not among those `replaced`."""
         where = self.handle.where
         if len(set(keys)) < len(keys):
-            seen: set[Key] = set()
-            repeated = next(key for key in keys if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+            ((repeated, _),) = Counter(keys).most_common(1)
             raise AlreadyWrittenError(
                 f"Cannot write {where}: the key {repeated!r:.200} comes twice."
             )

@@ -16,11 +16,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from timing import report
 
 import tastore
 from tastore.torch import wrap
 
-RATE, TARGET = 0.01, 12
+RATE, MAX_TIME_RATIO = 0.01, 12
 BETAS, EPSILON = (0.9, 0.999), 1e-8  # SparseAdam's defaults.
 
 
@@ -127,9 +128,11 @@ def main():
         figures = *times.mean(axis=0), steps.mean(), np.median(steps), steps.max()
         print(f"| {title} | " + " | ".join(f"{figure:.2f}" for figure in figures) + " |")
     ratio = ours.sum() / peer.sum()
-    print(f"\n- A step takes {ratio:.1f} times as long as `SparseAdam`'s.")
-    print(f"- The table agrees with PyTorch's: {'yes' if agree else 'NO'}")
-    return int(not agree or (ratio > TARGET and not options.adam))
+    print(f"\nA step takes {ratio:.1f} times as long as `SparseAdam`'s.")
+    checks = {"The table agrees with PyTorch's": agree}
+    if not options.adam:
+        checks[f"A step takes at most {MAX_TIME_RATIO} times as long"] = ratio <= MAX_TIME_RATIO
+    return report(checks)
 
 
 if __name__ == "__main__":

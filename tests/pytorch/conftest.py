@@ -1,7 +1,16 @@
 import gc
 import sys
+from contextlib import nullcontext
 
 import pytest
+
+
+@pytest.fixture(scope="package", autouse=True)
+def quick_collections():
+    """Some refusals follow a full collection, which takes a second with all that is imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
@@ -12,6 +21,14 @@ def seeded_and_on_one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def default_device(request):
+    """Make new tensors on the device that `support.by_default_on_each_device` names."""
+    torch = sys.modules["torch"]
+    with nullcontext() if request.param == "cpu" else torch.device(request.param):
+        yield
 
 
 @pytest.fixture

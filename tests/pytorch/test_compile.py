@@ -9,7 +9,9 @@ pytest.importorskip("torch")
 import torch
 
 from tastore.torch import TensorArray, offload, scan
-from tests.pytorch.support import assert_close, folders, gradients, leaf
+from tests.pytorch.support import assert_close, by_default_on_each_device, folders, gradients, leaf
+
+pytestmark = by_default_on_each_device
 
 
 def test_a_compiled_function_gives_the_same_gradients_and_leaves_no_files(tmp_path):

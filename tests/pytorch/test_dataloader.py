@@ -81,8 +81,10 @@ def test_a_source_gets_gradients_in_the_main_process_and_raises_in_a_worker(stor
     for batch in load(dataset, shuffle=True):
         batch.square().sum().backward()
     assert_close(dataset.grad("loss").stack(), 2 * ROWS)
+    batches = iter(DataLoader(dataset, 20, num_workers=1, multiprocessing_context="fork"))
     with pytest.raises(tastore.InvalidArgumentError, match="do not cross processes"):
-        load(dataset, "fork")
+        next(batches)
+    assert not list(batches)  # This ends the worker, for which the collector would wait seconds.
 
 
 def items_of(batch):

@@ -9,7 +9,9 @@ pytest.importorskip("torch")
 import torch
 
 from tastore.torch import TensorArray
-from tests.pytorch.support import assert_close, gradients, leaf
+from tests.pytorch.support import assert_close, by_default_on_each_device, gradients, leaf
+
+pytestmark = by_default_on_each_device
 
 SIZE = 14
 

@@ -16,7 +16,16 @@ import tastore
 from tastore.torch import TensorArray, _internals, offload, scan
 from tastore.torch._scan.nest import flattened
 from tastore.torch._scan.pages import PAGE_BYTES
-from tests.pytorch.support import assert_close, gradients, leaf, loop, on_each_device
+from tests.pytorch.support import (
+    assert_close,
+    by_default_on_each_device,
+    gradients,
+    leaf,
+    loop,
+    on_each_device,
+)
+
+pytestmark = by_default_on_each_device
 
 
 def assert_like_the_loop(step, init, xs, params, inputs, loss=None, **tolerances):
@@ -77,6 +86,14 @@ def test_autocast_is_replayed_though_backward_is_outside_it(device):
         outcomes.append(gradients(loss, list(layer.parameters())))
     assert_close(*outcomes)
     assert seen == {torch.bfloat16}
+
+
+def test_the_default_device_is_replayed():
+    w, seen = leaf(), []
+    with torch.device("meta"):
+        h, _ = scan(lambda h, _: (h + w, seen.append(torch.empty(0).device)), w, length=1, params=w)
+        h.backward()
+    assert seen == [torch.device("meta")] * 2
 
 
 def test_autocast_around_backward_does_not_reach_the_steps():

@@ -11,8 +11,17 @@ from torch.nn.functional import dropout
 
 import tastore
 from tastore.torch import TensorArray, scan, wrap
-from tests.pytorch.support import assert_close, gradients, leaf, loop, on_each_device
+from tests.pytorch.support import (
+    assert_close,
+    by_default_on_each_device,
+    gradients,
+    leaf,
+    loop,
+    on_each_device,
+)
 from tests.support import disk_bytes
+
+pytestmark = by_default_on_each_device
 
 # Of 7 steps: no blocks, a short last one, and one that is longer than the scan.
 on_blocks = pytest.mark.parametrize("block", [1, 3, 32])

@@ -13,7 +13,15 @@ from torch import nn
 
 import tastore
 from tastore.torch import TensorArray, scan, wrap
-from tests.pytorch.support import added_peak_mib, folders, gradients, leaf
+from tests.pytorch.support import (
+    added_peak_mib,
+    by_default_on_each_device,
+    folders,
+    gradients,
+    leaf,
+)
+
+pytestmark = by_default_on_each_device
 
 Refused = tastore.InvalidArgumentError
 on_blocks = pytest.mark.parametrize("block", [1, 2, 32])

@@ -15,7 +15,16 @@ from torch.utils.checkpoint import checkpoint
 
 import tastore
 from tastore.torch import scan
-from tests.pytorch.support import assert_close, folders, gradients, leaf, loop
+from tests.pytorch.support import (
+    assert_close,
+    by_default_on_each_device,
+    folders,
+    gradients,
+    leaf,
+    loop,
+)
+
+pytestmark = by_default_on_each_device
 
 Refused = tastore.InvalidArgumentError
 factor = None

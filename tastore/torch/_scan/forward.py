@@ -14,6 +14,7 @@ from tastore.torch._scan.loop import Loop
 from tastore.torch._scan.nest import Nest, needing_gradient
 from tastore.torch._scan.params import Dependencies
 from tastore.torch._scan.xs import BlockXs, TensorInput
+from tastore.torch._transfers import Downloads
 
 
 class Versions:
@@ -43,21 +44,23 @@ class Recording(NamedTuple):
 
 def run_unrecorded(loop: Loop, carry: Nest) -> Nest:
     """Run a scan that needs no gradient, and return its last carry."""
+    downloads = Downloads()
     with progress_bar(loop.progress, "Forward", len(loop.order)) as advance:
         for indices in _blocks(loop):
-            carry, _ = _run_block(loop, indices, carry, loop.xs.read(indices))
+            carry, _ = _run_block(loop, indices, carry, loop.xs.read(indices), downloads)
             advance(len(indices))
+    downloads.finish()
     return carry
 
 
 def record(loop: Loop, carry: Nest, directory: str | None) -> tuple[Nest, Recording]:
     """Run a scan, and return its last carry and what backward needs."""
-    params, checkpoints = loop.params, Checkpoints(directory)
+    params, checkpoints, downloads = loop.params, Checkpoints(directory), Downloads()
     implicit = ImplicitInputs(loop.step, params.modules, params.tensors)
     frozen = Versions(params.frozen)
     used: set[int] = set()
     has_temporaries = False
-    with implicit.autocast(), progress_bar(loop.progress, "Forward", len(loop.order)) as advance:
+    with implicit.settings(), progress_bar(loop.progress, "Forward", len(loop.order)) as advance:
         for block, indices in enumerate(_blocks(loop)):
             xs = loop.xs.read(indices)
             arguments = [leaf for leaf in carry.leaves if isinstance(leaf, Tensor)]
@@ -65,13 +68,14 @@ def record(loop: Loop, carry: Nest, directory: str | None) -> tuple[Nest, Record
             for leaf in needing_gradient(arguments):
                 leaf.register_hook(_refuse_escape)  # type: ignore[no-untyped-call]
             with implicit.recording(arguments, block == 0) as earlier:
-                following, dependencies = _run_block(loop, indices, carry, xs)
-            checkpoints.append(Checkpoint(carry, loop.xs.vanishing(xs), earlier))
+                following, dependencies = _run_block(loop, indices, carry, xs, downloads)
+            checkpoints.append(Checkpoint(carry, loop.xs.vanishing(xs), earlier), downloads)
             used.update(dependencies.params)
             has_temporaries |= bool(dependencies.temporaries)
             carry = following
             advance(len(indices))
-    checkpoints.append(Checkpoint(carry, [], {}))
+    checkpoints.append(Checkpoint(carry, [], {}), downloads)
+    downloads.finish()
     implicit.finish()
     if (changed := frozen.first_changed()) is not None:
         raise UnimplementedError(
@@ -89,11 +93,13 @@ def _blocks(loop: Loop) -> Iterator[range]:
     return map(loop.indices, range(loop.block_count))
 
 
-def _run_block(loop: Loop, indices: range, carry: Nest, xs: BlockXs) -> tuple[Nest, Dependencies]:
+def _run_block(
+    loop: Loop, indices: range, carry: Nest, xs: BlockXs, downloads: Downloads
+) -> tuple[Nest, Dependencies]:
     """Return the next carry, cut off from the graph, and what the block has used."""
     result = loop.run(indices, carry, xs)
     dependencies = loop.trace(result)
-    loop.ys.write(indices, result.ys)
+    loop.ys.write(indices, result.ys, downloads)
     carry = result.carry.cut_off()
     del result
     loop.params.check_temporaries_gone(dependencies)

@@ -18,20 +18,26 @@ EarlierState = dict[RandomSource | Buffer, Tensor | None]  # What a block change
 class ImplicitInputs:
     """All that the steps of a scan depend on without getting it as an argument.
 
-    That is autocast, random generators, Python variables, and the modes and buffers of modules.
-    Forward notes how each block changes them, and backward sets them back, block by block.
+    That is autocast, the default device, random generators, Python variables, and the modes and
+    buffers of modules. Forward notes how each block changes them, and backward sets them back.
     """
 
     def __init__(self, step: Any, modules: list[torch.nn.Module], tensors: list[Tensor]) -> None:
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        accelerator = torch.accelerator.current_accelerator()
         kinds = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
         self._autocast = {kind: _autocast_state(kind) for kind in kinds}
+        self._default_device = _default_device()
         self._modes = [(module, module.training) for module in modules]
         self.variables = Variables(step, modules, tensors)
         self._buffers = buffers_of(modules)
         copies = [buffer.copy for buffer in self._buffers if buffer.copy is not None]
-        self._random: set[RandomSource] = {CPU, *(tensor.device for tensor in tensors + copies)}
+        self._random: set[RandomSource] = {
+            CPU,
+            self._default_device,
+            *(tensor.device for tensor in tensors + copies),
+        }
         self._random.update(self.variables.generators)
+        self._random.discard(torch.device("meta"))  # It has no generator.
 
     def autocast_dtype(self, device: torch.device) -> torch.dtype | None:
         """Return the dtype that autocast computes in on `device`, if it is on."""
@@ -39,9 +45,11 @@ class ImplicitInputs:
         return dtype if enabled else None
 
     @contextmanager
-    def autocast(self) -> Iterator[None]:
-        """Set autocast as it was when the scan began."""
+    def settings(self) -> Iterator[None]:
+        """Set autocast and the default device as they were when the scan began."""
         with ExitStack() as undo:
+            if _default_device() != self._default_device:
+                undo.enter_context(self._default_device)
             for kind, (dtype, enabled) in self._autocast.items():
                 if _autocast_state(kind) != (dtype, enabled):
                     undo.enter_context(torch.autocast(kind, dtype, enabled))
@@ -107,6 +115,11 @@ class ImplicitInputs:
 
     def _random_states(self) -> dict[RandomSource, Tensor]:
         return {source: _random_state(source) for source in self._random}
+
+
+def _default_device() -> torch.device:
+    # Not `get_default_device`: during backward that may name one which is not in force.
+    return torch.empty(0).device
 
 
 def _autocast_state(kind: str) -> tuple[torch.dtype, bool]:

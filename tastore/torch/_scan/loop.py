@@ -54,11 +54,10 @@ class Loop:
         """Run one block, on a carry and xs whose tensors are leaves."""
         first_node = next_node_number()
         inputs = needing_gradient(carry.leaves + [x for tensors in xs for x in tensors])
-        ys = []
+        step, ys = self.params.with_stand_ins(self.step), []
         for x in self.xs.each(xs, len(indices)):
             previous = carry
-            # Clones, so that the step may change its arguments in place.
-            result = self.params.call(self.step, carry.cloned_tree(), x.cloned_tree())
+            result = step(carry.cloned_tree(), x)  # The step may change its arguments in place.
             if not isinstance(result, (tuple, list)) or len(result) != 2:
                 raise _not_a_pair(result)
             carry = flattened(result[0])

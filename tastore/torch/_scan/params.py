@@ -5,6 +5,7 @@ import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -56,9 +57,9 @@ class Params:
     def has_stand_ins(self) -> bool:
         return self._stand_ins is not None
 
-    def call(self, step: Callable[..., Any], *args: Any) -> Any:
-        """Call `step`, with the stand-ins that `isolated` has made."""
-        return step(*args) if self._stand_ins is None else self._stand_ins.call(step, *args)
+    def with_stand_ins(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function that calls `step` with the stand-ins that `isolated` has made."""
+        return step if self._stand_ins is None else partial(self._stand_ins.call, step)
 
     def trace(self, outputs: list[Tensor], inputs: list[Tensor], first_node: int) -> Dependencies:
         """Follow one block's graph back, and return what it ends in besides `inputs`.

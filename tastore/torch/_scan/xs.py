@@ -1,5 +1,6 @@
 """The `xs` of a scan: each of its inputs gives one tensor a step, and takes its gradient back."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from tastore._model.errors import DTypeError, InvalidArgumentError, ShapeError
 from tastore._rules.arguments import as_size
 from tastore.torch._array import TensorArray, Wrapped
 from tastore.torch._layout import is_spillable
-from tastore.torch._scan.nest import Nest, flattened
+from tastore.torch._scan.nest import arranged, flattened
 from tastore.torch._tensors import read_tensors, refuse_tangent, to_tensor, torch_dtype
+from tastore.torch._transfers import Downloads
 
 BlockXs = list[list[Tensor]]  # For each input, its tensor for each step of a block.
+Gradients = list[Tensor | None]
 
 _MAX_MAPPED_BYTES = 16 * 2**20
 
@@ -30,10 +33,12 @@ class Input:
         self.may_vanish = False  # Whether its values may be gone by the time of backward.
 
     def read(self, indices: range) -> list[Tensor]:
-        """Return the tensors of these steps, as leaves."""
+        """Return the tensors of these steps as leaves: copies, if they need no gradient."""
         raise NotImplementedError
 
-    def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
+    def add_gradients(
+        self, found: dict[int, Tensor], totals: Gradients, downloads: Downloads
+    ) -> None:
         """Take the gradients of some steps, by index. `totals` are those of `sources`."""
         raise NotImplementedError
 
@@ -49,10 +54,18 @@ class TensorInput(Input):
             self.sources = [tensor]
 
     def read(self, indices: range) -> list[Tensor]:
-        rows = list(self.tensor[_span(indices)].unbind())[:: indices.step]
-        return [row.detach().requires_grad_() for row in rows] if self.sources else rows
+        block = self.tensor[_span(indices)]
+        if self.sources:
+            rows = [row.detach().requires_grad_() for row in block.unbind()]
+        elif block.is_contiguous():
+            rows = list(block.clone().unbind())
+        else:  # One by one, so that each is dense and keeps the order of its strides.
+            rows = [row.clone() for row in block.unbind()]
+        return rows[:: indices.step]
 
-    def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
+    def add_gradients(
+        self, found: dict[int, Tensor], totals: Gradients, downloads: Downloads
+    ) -> None:
         whole = totals[0] = torch.zeros_like(self.tensor) if totals[0] is None else totals[0]
         for index, gradient in found.items():
             whole[index] = gradient
@@ -98,15 +111,16 @@ class ArrayInput(Input):
             self._tracked = tracker.tracked(np.arange(self.length))
 
     def read(self, indices: range) -> list[Tensor]:
-        devices = self._devices.of_each(np.array(indices))
-        tensors = list(map(Tensor.to, read_tensors(self._array, indices), devices))
+        tensors = self._devices.moved_back(indices, read_tensors(self._array, indices))
         if self.sources:
             for tensor, is_tracked in zip(tensors, self._tracked[indices].tolist(), strict=True):
                 tensor.requires_grad_(is_tracked)
         return tensors
 
-    def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
-        self._sums.add(np.array(list(found)), list(found.values()))
+    def add_gradients(
+        self, found: dict[int, Tensor], totals: Gradients, downloads: Downloads
+    ) -> None:
+        downloads.add(list(found.values()), partial(self._sums.add, np.array(list(found))))
 
 
 class Xs:
@@ -144,11 +158,17 @@ class Xs:
             for one in self.inputs
         ]
 
-    def each(self, block: BlockXs, steps: int) -> list[Nest]:
-        """Return the `x` of each step of a block."""
-        rest = iter(block)
-        leaves = [next(rest) if x else [None] * steps for x in self._present]
-        return [Nest([values[at] for values in leaves], self._structure) for at in range(steps)]
+    def each(self, block: BlockXs, steps: int) -> list[Any]:
+        """Return the `x` of each step of a block, which the step may change in place."""
+        # `data` shares the memory that `read` has copied, but counts its own in-place changes.
+        own = (
+            [x.clone() if x.requires_grad or one.may_vanish else x.data for x in tensors]
+            for one, tensors in zip(self.inputs, block, strict=True)
+        )
+        leaves = [next(own) if x else [None] * steps for x in self._present]
+        if self._structure is None:
+            return list(leaves[0])
+        return [arranged([x[at] for x in leaves], self._structure) for at in range(steps)]
 
 
 def _as_input(leaf: Any, directory: str | None) -> Input:

@@ -24,6 +24,14 @@ def current_pass() -> int:
     return int(_C._current_graph_task_id())
 
 
+def new_pass_number() -> int:
+    """Run an empty backward pass, and return its number. They count up, over all threads."""
+    numbers, leaf = [], torch.zeros((), device="cpu", requires_grad=True)
+    leaf.register_hook(lambda _: numbers.append(current_pass()))  # type: ignore[no-untyped-call]
+    torch.autograd.backward(leaf)
+    return numbers[0]
+
+
 def after_pass(callback: Callable[[], None]) -> None:
     """Call `callback` when the running backward pass ends. If that raises, it is only dropped."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -61,6 +69,11 @@ def graph_ends(starts: list[Edge], first_node: int, stops: Container[Node]) -> s
 def version(tensor: Tensor) -> int:
     """Count the in-place changes of `tensor` and its views."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def is_touched(clone: Tensor) -> bool:
+    """Tell whether a clone that needed a gradient has since been changed, hooked or detached."""
+    return bool(clone._version or clone._backward_hooks or not clone.requires_grad)
 
 
 def view_base(tensor: Tensor) -> Tensor:

@@ -3,12 +3,13 @@
     python tests/benchmarks/scan_blocks.py
 
 Each method has a process of its own, so that none inherits another's heap. The processes take
-turns, a pass each, and a figure is the median of the rounds' ratios. The first round is not
-counted: there plain autograd still has to get its memory from the system. The exit status is 1 if
-`block=32` misses its target, or if the gradients differ.
+turns on one core, a pass each, and a figure is the median of the rounds' ratios. The first round is
+not counted: there plain autograd still has to get its memory from the system. The exit status is 1
+if `block=32` misses its target, or if the gradients differ.
 """
 
 import argparse
+import os
 import sys
 from contextlib import ExitStack
 from functools import cache
@@ -85,6 +86,8 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    if options.device == "cpu":  # The cores of a virtual machine differ in speed.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     print(f"{options.steps:,} steps on one thread; the median of {options.rounds} rounds.\n")
     titles = " | ".join(f"`block={block}` against that" for block in options.blocks)
     print(f"| | Plain autograd, ms a step | {titles} |\n|---|---:|" + "---:|" * len(options.blocks))

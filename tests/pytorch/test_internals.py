@@ -35,6 +35,21 @@ def test_each_backward_pass_has_its_own_number_and_gets_it_back_after_a_nested_o
     assert len({*seen, _internals.current_pass()}) == 4
 
 
+def test_the_numbers_of_new_passes_show_whether_another_ran_in_between():
+    first, second, x = _internals.new_pass_number(), _internals.new_pass_number(), leaf()
+    torch.autograd.grad(x * 2, x)
+    assert (second - first, _internals.new_pass_number() - second) == (1, 2)
+
+
+def test_a_clone_shows_whether_it_has_been_touched():
+    used, changed, hooked, detached = clones = [leaf(2).clone() for _ in range(4)]
+    used.sin()
+    changed[:1].mul_(2)
+    hooked.register_hook(print)
+    detached.detach_()
+    assert list(map(_internals.is_touched, clones)) == [False, True, True, True]
+
+
 def test_a_callback_runs_after_the_pass():
     events = []
 

@@ -101,6 +101,48 @@ def test_within_a_block_a_step_may_change_its_arguments_and_a_buffer_that_is_its
 
 
 @pytest.mark.parametrize(
+    "use", ["read", "change", "change through data", "hook", "detach", "differentiate", "flatten"]
+)
+def test_what_one_late_step_does_with_its_carry_gives_the_same_in_every_block(use):
+    w = leaf(2, 2)
+
+    def step(carry, is_special):
+        q, p, part, _ = carry
+        if is_special:
+            q = {
+                "read": lambda: q,
+                "change": lambda: q.mul_(2),
+                "change through data": lambda: (p.data.mul_(2), q)[1],
+                "hook": lambda: (q.register_hook(lambda gradient: gradient * 2), q)[1],
+                "detach": lambda: q.detach_(),
+                "differentiate": lambda: q + gradients((q * p).sum(), q, create_graph=True)[0],
+                "flatten": lambda: q + part.view(-1).sum(),
+            }[use]()
+        q = (q * w + p + carry[3]).tanh()
+        p = q.sin()
+        return (q, p, p.repeat(2, 2)[::2, 1:], q), p
+
+    outcomes = []
+    for block in 1, 3, 32:
+        (q, *_), ys = scan(step, (w,) * 4, torch.arange(7) == 4, params=w, block=block)
+        outcomes.append(gradients(q.sum() + ys.stack().sum(), w))
+    assert_close(outcomes[1:], outcomes[:1] * 2)
+
+
+@pytest.mark.parametrize("kind", ["tensor", "transposed", "array", "clearing", "numpy"])
+def test_a_step_may_change_its_x_though_the_step_before_has_saved_its_own(kind):
+    w, values = leaf(2), torch.ones(4, 2, dtype=torch.float64)
+    xs = {"tensor": values, "transposed": values.t().contiguous().t()}.get(kind)
+    if kind == "numpy":
+        xs = np.ones((4, 2))
+    elif xs is None:
+        xs = TensorArray(w.dtype, 4, clear_after_read=kind == "clearing").unstack(values)
+    h, _ = scan(lambda h, x: (h + x.mul_(2).to(w.device) * w, None), w, xs, params=w, block=3)
+    assert gradients(h.sum(), w)[0].tolist() == [9, 9]
+    assert xs[:].tolist() == [[1, 1]] * 4
+
+
+@pytest.mark.parametrize(
     ("xs", "dtype"),
     [
         (np.arange(6.0)[::-2], torch.float64),

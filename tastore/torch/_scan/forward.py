@@ -1,6 +1,7 @@
 """The forward pass of a scan. Each block builds its graph, to show what it uses, and drops it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 from torch import Tensor
@@ -47,7 +48,7 @@ def run_unrecorded(loop: Loop, carry: Nest) -> Nest:
     downloads = Downloads()
     with progress_bar(loop.progress, "Forward", len(loop.order)) as advance:
         for indices in _blocks(loop):
-            carry, _ = _run_block(loop, indices, carry, loop.xs.read(indices), downloads)
+            carry, _, _ = _run_block(loop, indices, carry, loop.xs.read(indices), downloads)
             advance(len(indices))
     downloads.finish()
     return carry
@@ -59,7 +60,8 @@ def record(loop: Loop, carry: Nest, directory: str | None) -> tuple[Nest, Record
     implicit = ImplicitInputs(loop.step, params.modules, params.tensors)
     frozen = Versions(params.frozen)
     used: set[int] = set()
-    has_temporaries = False
+    has_temporaries = needs_copies = False
+    pass_before = _internals.new_pass_number()
     with implicit.settings(), progress_bar(loop.progress, "Forward", len(loop.order)) as advance:
         for block, indices in enumerate(_blocks(loop)):
             xs = loop.xs.read(indices)
@@ -68,15 +70,19 @@ def record(loop: Loop, carry: Nest, directory: str | None) -> tuple[Nest, Record
             for leaf in needing_gradient(arguments):
                 leaf.register_hook(_refuse_escape)  # type: ignore[no-untyped-call]
             with implicit.recording(arguments, block == 0) as earlier:
-                following, dependencies = _run_block(loop, indices, carry, xs, downloads)
+                following, dependencies, touched = _run_block(loop, indices, carry, xs, downloads)
             checkpoints.append(Checkpoint(carry, loop.xs.vanishing(xs), earlier), downloads)
             used.update(dependencies.params)
             has_temporaries |= bool(dependencies.temporaries)
+            needs_copies |= touched
             carry = following
             advance(len(indices))
     checkpoints.append(Checkpoint(carry, [], {}), downloads)
     downloads.finish()
     implicit.finish()
+    # A backward pass in between may have been a step's, by one of its arguments.
+    needs_copies |= _internals.new_pass_number() > pass_before + 1
+    loop = replace(loop, copies_carry=needs_copies)
     if (changed := frozen.first_changed()) is not None:
         raise UnimplementedError(
             f"A step of scan changes a param of shape {tuple(changed.shape)} in place, and "
@@ -95,15 +101,15 @@ def _blocks(loop: Loop) -> Iterator[range]:
 
 def _run_block(
     loop: Loop, indices: range, carry: Nest, xs: BlockXs, downloads: Downloads
-) -> tuple[Nest, Dependencies]:
-    """Return the next carry, cut off from the graph, and what the block has used."""
+) -> tuple[Nest, Dependencies, bool]:
+    """Return the next carry without its graph, what the block used, and `has_touched_carry`."""
     result = loop.run(indices, carry, xs)
     dependencies = loop.trace(result)
     loop.ys.write(indices, result.ys, downloads)
-    carry = result.carry.cut_off()
+    carry, has_touched = result.carry.cut_off(), result.has_touched_carry
     del result
     loop.params.check_temporaries_gone(dependencies)
-    return carry, dependencies
+    return carry, dependencies, has_touched
 
 
 def _refuse_escape(gradient: Tensor) -> NoReturn:

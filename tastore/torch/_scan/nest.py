@@ -40,10 +40,6 @@ class Nest(NamedTuple):
     def tree(self) -> Any:
         return arranged(self.leaves, self.structure)
 
-    def cloned_tree(self) -> Any:
-        clones = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in self.leaves]
-        return arranged(clones, self.structure)
-
     def cut_off(self) -> "Nest":
         """Cut the tensors off their graph, but keep whether they need a gradient."""
         enabled = torch.is_grad_enabled()

@@ -150,8 +150,8 @@ class Ys:
 def _own_tensor(leaf: Any) -> Tensor:
     if not isinstance(leaf, Tensor):
         return torch.tensor(leaf, device=CPU)
-    # It may be a buffer, which the next step changes before the block is written.
-    return leaf if leaf.grad_fn else leaf.clone()
+    # It may be a buffer or a part of the carry, which the next step changes.
+    return leaf.clone()
 
 
 def _describe(structure: Structure, present: list[bool]) -> str:

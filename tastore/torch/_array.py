@@ -1,4 +1,4 @@
-"""The TensorArray of tensors. The plain array keeps the values and the rules."""
+"""The TensorArray of tensors: a layer over a plain array, which stores and checks the values."""
 
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
@@ -38,6 +38,14 @@ class TensorArray(Dataset[Tensor]):
 
     It keeps the elements out of memory, but not what autograd saves of the ops around it. For
     that, see `scan` and `offload`.
+
+    Raises
+    ------
+    InvalidArgumentError
+        If PyTorch lacks the dtype, or `tastore.TensorArray` refuses an argument. Also from any op
+        after `close`, and from a backward pass with ``create_graph=True``.
+    OSError
+        From any op, if the disk fails or `directory` cannot be written.
     """
 
     @uncompiled
@@ -72,7 +80,7 @@ class TensorArray(Dataset[Tensor]):
     def _start(self, tracker: Tracker) -> None:
         self._open_tracker: Tracker | None = tracker
         self._where, self._dtype = tracker.where, tracker.dtype
-        self._is_needed_by_scan = False  # Whose backward reads the elements again.
+        self._is_needed_by_scan = False  # A scan's backward pass reads the elements again.
 
     @classmethod
     def _of(cls, tracker: Tracker) -> Self:
@@ -129,7 +137,14 @@ class TensorArray(Dataset[Tensor]):
 
     @uncompiled
     def write(self, index: Any, value: Any, name: str | None = None) -> Self:
-        """Give element `index` its value, once."""
+        """Give element `index` its value, once.
+
+        Raises
+        ------
+        AlreadyWrittenError, OutOfRangeError, InvalidArgumentError
+            If the element has been written or read, lies past the end of an array that cannot grow,
+            or if the value does not fit or has a forward-mode tangent.
+        """
         position, value = as_int(index, "index", self._where), self._value(value)
         self._array.write(position, value)
         self._written_one(position, value)
@@ -137,7 +152,13 @@ class TensorArray(Dataset[Tensor]):
 
     @uncompiled
     def scatter(self, indices: Any, value: Any, name: str | None = None) -> Self:
-        """Write ``value[k]`` at ``indices[k]``. `value` may be a list of differing tensors."""
+        """Write ``value[k]`` at ``indices[k]``. `value` may be a list of differing tensors.
+
+        Raises
+        ------
+        AlreadyWrittenError, OutOfRangeError, InvalidArgumentError
+            As `write` does; also if the counts differ.
+        """
         chosen, values = as_ints(indices, "indices", self._where), self._values(value)
         self._array.scatter(chosen, values)
         self._written_many(chosen, values)
@@ -145,7 +166,13 @@ class TensorArray(Dataset[Tensor]):
 
     @uncompiled
     def unstack(self, value: Any, name: str | None = None) -> Self:
-        """Write ``value[k]`` at k."""
+        """Write ``value[k]`` at k.
+
+        Raises
+        ------
+        AlreadyWrittenError, OutOfRangeError, InvalidArgumentError
+            As `scatter` does.
+        """
         values = self._values(value)
         self._array.unstack(values)
         if isinstance(values, Tensor | list):
@@ -154,7 +181,13 @@ class TensorArray(Dataset[Tensor]):
 
     @uncompiled
     def split(self, value: Any, lengths: Any, name: str | None = None) -> Self:
-        """Cut `value` along axis 0 into one piece per element."""
+        """Cut `value` along axis 0 into one piece per element.
+
+        Raises
+        ------
+        AlreadyWrittenError, InvalidArgumentError
+            As `write` does; also if `lengths` does not fit `value` or the size.
+        """
         pieces, value = as_ints(lengths, "lengths", self._where), self._value(value)
         self._array.split(value, pieces)
         shape = tuple(getattr(value, "shape", ()))
@@ -165,7 +198,13 @@ class TensorArray(Dataset[Tensor]):
 
     @uncompiled
     def append(self, value: Any) -> int:
-        """Write a new last element and return its index."""
+        """Write a new last element and return its index.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If the array cannot grow, or the value does not fit.
+        """
         value = self._value(value)
         index = self._array.append(value)
         self._written_one(index, value)
@@ -173,38 +212,69 @@ class TensorArray(Dataset[Tensor]):
 
     @uncompiled
     def extend(self, values: Any) -> range:
-        """Append elements in one op, and return their consecutive indices."""
+        """Append elements in one op, and return their consecutive indices.
+
+        Raises
+        ------
+        InvalidArgumentError
+            As `append` does.
+        """
         values = self._values(values)
         indices = self._array.extend(values)
         self._written_many(as_index_array(indices), values)
         return indices
 
     def identity(self) -> Self:
+        """Return this array, as ops need no ordering."""
         return self
 
     # Reading
 
     @uncompiled
     def read(self, index: Any, name: str | None = None) -> Tensor:
-        """Return one element, and clear it if `clear_after_read` is set."""
+        """Return one element, and clear it if `clear_after_read` is set.
+
+        Raises
+        ------
+        OutOfRangeError, ClearedError, UnwrittenError
+            If there is no such element, or it has no value and cannot be zeros.
+        """
         position = as_int(index, "index", self._where)
         return self._one(position, self._array.read(position))
 
     @uncompiled
     def gather(self, indices: Any, element_shape: Any = None, name: str | None = None) -> Tensor:
-        """Read the elements at `indices`, stacked along a new first axis."""
+        """Read the elements at `indices`, stacked along a new first axis.
+
+        Raises
+        ------
+        OutOfRangeError, ClearedError, UnwrittenError, InvalidArgumentError
+            As `read` does; also if the elements differ in shape, or do not fit in memory.
+        """
         chosen = as_ints(indices, "indices", self._where)
         return self._stacked(chosen, self._array.gather(chosen, element_shape))
 
     @uncompiled
     def stack(self, name: str | None = None) -> Tensor:
-        """`gather` all elements."""
+        """`gather` all elements.
+
+        Raises
+        ------
+        ClearedError, UnwrittenError, InvalidArgumentError
+            As `gather` does.
+        """
         block = self._array.stack()
         return self._stacked(np.arange(len(block)), block)
 
     @uncompiled
     def concat(self, name: str | None = None) -> Tensor:
-        """Read all elements, joined along their first axis."""
+        """Read all elements, joined along their first axis.
+
+        Raises
+        ------
+        ClearedError, UnwrittenError, InvalidArgumentError
+            As `read` does; also if the elements are scalars, or differ in a later axis.
+        """
         array = self._array
         if not len(array):
             return to_tensor(array.concat())
@@ -218,9 +288,17 @@ class TensorArray(Dataset[Tensor]):
         )
 
     def size(self, name: str | None = None) -> int:
+        """Count the elements, unwritten and cleared ones too."""
         return len(self)
 
     def grad(self, source: str, flow: Any = None, name: str | None = None) -> "TensorArray":
+        """Refuse: autograd takes the place of gradient arrays here.
+
+        Raises
+        ------
+        InvalidArgumentError
+            Always.
+        """
         raise UnimplementedError(
             f"{self._where} has no gradient array: backward sends its gradients to the tensors "
             "that were written. To keep them on disk, use tastore.torch.wrap(stored, source)."
@@ -241,7 +319,13 @@ class TensorArray(Dataset[Tensor]):
 
     @uncompiled
     def __getitem__(self, key: Any) -> Any:
-        """Index as the plain class does."""
+        """Index as `tastore.TensorArray` does, without clearing.
+
+        Raises
+        ------
+        OutOfRangeError, ClearedError, UnwrittenError, InvalidArgumentError
+            If a chosen element does not exist or has no value, or `key` is no valid index.
+        """
         array = self._array
         first, rest = blocks.split_key(key)
         # A part of an element is read alone only where it needs no gradient.
@@ -271,13 +355,26 @@ class TensorArray(Dataset[Tensor]):
 
     @uncompiled
     def __getitems__(self, indices: Any) -> list[Tensor]:
-        """A batched fetch, for DataLoader."""
+        """Return a list of the elements at `indices` from one read, for a DataLoader.
+
+        Raises
+        ------
+        OutOfRangeError, ClearedError, UnwrittenError, InvalidArgumentError
+            As indexing does.
+        """
         array = self._array
         chosen = as_index_array(blocks.resolve(array, list(indices))).tolist()
         return list(map(self._one, chosen, array.__getitems__(chosen)))
 
     @uncompiled
     def __iter__(self) -> Iterator[Tensor]:
+        """Yield the elements in order, without clearing.
+
+        Raises
+        ------
+        ClearedError, UnwrittenError
+            On reaching an element that has no value.
+        """
         return converted(enumerate(self._array), lambda pair: self._one(*pair))
 
     def __repr__(self) -> str:
@@ -335,7 +432,7 @@ class TensorArray(Dataset[Tensor]):
 
 
 class Wrapped(TensorArray):
-    """A view of a plain array as tensors: what `wrap` returns, and any pickle comes back as."""
+    """A view of a plain array as tensors. `wrap` returns it, and so does any unpickling."""
 
     def __init__(self, stored: PlainArray, source: str | None) -> None:
         self._source = source
@@ -348,7 +445,13 @@ class Wrapped(TensorArray):
 
     @uncompiled
     def padded(self, indices: Any, fill: Any = 0) -> tuple[Tensor, Tensor]:
-        """Like the plain class's. The gradient of the padding goes nowhere."""
+        """Return a padded batch and its lengths. The gradient of the padding goes nowhere.
+
+        Raises
+        ------
+        OutOfRangeError, ClearedError, UnwrittenError, InvalidArgumentError
+            As indexing does; also if the elements are scalars, or differ in a later axis.
+        """
         chosen = as_index_array(blocks.resolve(self._array, indices))
         values, lengths = self._array.padded(chosen, fill)
         stops = lengths.tolist()
@@ -362,7 +465,13 @@ class Wrapped(TensorArray):
     def batches(
         self, batch_size: int, *, with_indices: bool = False, **options: Any
     ) -> Iterator[Any]:
-        """Like the plain class's, with the same options."""
+        """Yield the batches of `tastore.TensorArray.batches`, with its options, as tensors.
+
+        Raises
+        ------
+        InvalidArgumentError
+            If an option is invalid, or an element has no value.
+        """
 
         def as_tensors(pair: tuple[Array, Block]) -> Any:
             indices, batch = pair[0], self._many(*pair)
@@ -374,7 +483,7 @@ class Wrapped(TensorArray):
 
     @uncompiled
     def row_batches(self, batch_size: int, **options: Any) -> Iterator[Any]:
-        """Like the plain class's, with the same options.
+        """Yield the batches of `tastore.TensorArray.row_batches`, with its options, as tensors.
 
         Raises
         ------

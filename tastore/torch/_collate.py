@@ -1,4 +1,4 @@
-"""Padding the samples that a DataLoader has fetched."""
+"""`pad_collate`, which pads the samples that a DataLoader has fetched."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from tastore._model.casting import convert
 from tastore._model.dtypes import Array, DType, as_dtype, is_text, zero_of
 from tastore._model.errors import DTypeError, InvalidArgumentError, ShapeError, UnknownFieldError
-from tastore.torch._tensors import CPU, to_tensor, torch_dtype
+from tastore.torch._tensors import CPU, copied_tensor, torch_dtype
 
 
 def pad_collate(batch: Sequence[Any], fill: Any = 0) -> tuple[Any, Any]:
@@ -73,7 +73,7 @@ def _as_value(item: Any, where: str) -> Tensor | Array:
     if is_text(array.dtype):
         return array
     torch_dtype(array.dtype, where)
-    return to_tensor(array)
+    return copied_tensor(array)
 
 
 def _stacked(values: list[Any]) -> Any:
@@ -94,7 +94,7 @@ def _padded(values: list[Any], fill: Any, where: str) -> tuple[Any, Tensor]:
     shape = len(values), max(lengths), *first.shape[1:]
     padded: Any
     if isinstance(first, Tensor):
-        padding = to_tensor(_as_fill(fill, as_dtype(first.dtype), where))
+        padding = copied_tensor(_as_fill(fill, as_dtype(first.dtype), where))
         padded = first.new_empty(shape).copy_(padding)
     else:
         is_bytes = any(isinstance(item, bytes) for value in values for item in value.flat[:1])
@@ -110,4 +110,4 @@ def _as_fill(fill: Any, dtype: DType, where: str) -> Array:
     value = convert(fill, dtype, f"the padding of {where}")
     if value.ndim:
         raise ShapeError(f"fill must be one value for {where}, got shape {value.shape}.")
-    return value.copy()  # It may be the caller's own, and read-only.
+    return value

@@ -1,4 +1,4 @@
-"""Handing freed memory back to the system, which glibc does not do by itself.
+"""A way to hand freed memory back to the system, which glibc does not do by itself.
 
 Autograd's small nodes outlive the tensors around them, and cut the freed heap into holes that the
 next tensors do not fit. So a loop grows by its tensors at every step, though it has freed them all.

@@ -1,4 +1,4 @@
-"""A tensor as a layout and bytes."""
+"""A tensor taken apart into its layout and its bytes, so that any tensor can go to disk."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Autograd's saved tensors, on disk."""
+"""`offload`, which keeps the tensors that autograd saves on disk."""
 
 import os
 import weakref
@@ -32,7 +32,7 @@ def offload(directory: PathLike | None = None, *, min_bytes: int = 0) -> Iterato
     InvalidArgumentError
         If `min_bytes` is not a count. In backward, if a saved tensor that stayed in memory has
         been changed in place.
-    StorageError
+    OSError
         If the disk is full, or `directory` cannot be written.
     """
     packer = _Packer(directory, min_bytes)

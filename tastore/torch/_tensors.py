@@ -1,4 +1,4 @@
-"""From elements, NumPy arrays and nested lists to tensors."""
+"""Conversions from stored elements, NumPy arrays and nested lists to tensors."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -39,6 +39,12 @@ def to_tensor(array: Array) -> Tensor:
             getattr(torch, array.dtype.name)
         )
     return torch.from_numpy(array)
+
+
+def copied_tensor(array: Array) -> Tensor:
+    """Return a copy, since a tensor cannot be read-only, byte-swapped or of negative strides."""
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    return to_tensor(np.array(array, dtype, order="C"))
 
 
 def to_tensors(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Where each element came from: its device, and the write that its gradient goes back to."""
+"""The record of where each element came from: its device, and the write that gets its gradient."""
 
 import threading
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""What is stored, as tensors. Pickles of release 1.0 name this module, so `wrap` stays in it."""
+"""`wrap`, a view of stored data as tensors. Pickles of release 1.0 name it in this module."""
 
 from typing import overload
 

@@ -5,6 +5,10 @@ from contextlib import nullcontext
 import pytest
 
 
+def pytest_pycollect_makemodule():
+    pytest.importorskip("torch")  # One skip for the whole folder.
+
+
 @pytest.fixture(scope="package", autouse=True)
 def quick_collections():
     """Some refusals follow a full collection, which takes a second with all that is imported."""

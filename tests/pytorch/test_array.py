@@ -1,11 +1,10 @@
 import copy
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-
-pytest.importorskip("torch")
-
 import torch
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
@@ -223,20 +222,23 @@ def test_gradient_files_go_after_backward_even_if_it_raises(tmp_path, no_collect
     assert folders(tmp_path) == 0
 
 
-def test_a_chain_of_20000_steps_is_differentiated_and_freed():
-    printed = run_python("""
-        import torch
-        from tastore.torch import TensorArray
+def test_a_long_chain_is_differentiated_and_freed_without_deep_recursion(long):
+    """The stack has 175 bytes a step, so recursion would end the process."""
+    steps, x = 20_000 if long else 1500, torch.zeros((), requires_grad=True)
 
-        x = torch.zeros((), requires_grad=True)
-        ta = TensorArray(torch.float32, 20_001).write(0, x)
-        for step in range(20_000):
+    def run():
+        ta = TensorArray(torch.float32, steps + 1).write(0, x)
+        for step in range(steps):
             ta.write(step + 1, ta.read(step) + x)
-        ta.read(20_000).backward()
-        del ta
-        print(x.grad.item())
-    """)
-    assert float(printed) == 20_001
+        ta.read(steps).backward()
+
+    usual = threading.stack_size(2**18)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(run).result()
+    finally:
+        threading.stack_size(usual)
+    assert x.grad == steps + 1
 
 
 def test_an_array_is_pickled_only_if_that_loses_no_gradient():

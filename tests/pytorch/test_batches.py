@@ -5,9 +5,6 @@ from functools import partial
 
 import numpy as np
 import pytest
-
-pytest.importorskip("torch")
-
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
@@ -173,6 +170,12 @@ def test_pad_collate_passes_gradients_on_and_keeps_large_fills_exact(ragged):
     assert_close(list(wrap(ragged.grad("loss"))), [2 * rows for rows in HIDDEN])
     values, _ = pad_collate([np.arange(1), np.arange(2)], 2**63 - 1)
     assert values.tolist() == [[0, 2**63 - 1], [0, 1]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_pad_collate_takes_arrays_of_any_layout():
+    batch = [np.arange(2)[::-1], np.arange(1, dtype=">i8"), np.broadcast_to(3, [2])]
+    assert pad_collate(batch, np.broadcast_to(7, []))[0].tolist() == [[1, 0], [0, 7], [3, 3]]
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,6 @@
 
 import gc
 
-import pytest
-
-pytest.importorskip("torch")
-
 import torch
 
 from tastore.torch import TensorArray, offload, scan

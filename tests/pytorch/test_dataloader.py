@@ -1,8 +1,5 @@
 import numpy as np
 import pytest
-
-pytest.importorskip("torch")
-
 import torch
 from torch.utils.data import DataLoader, StackDataset, Subset
 

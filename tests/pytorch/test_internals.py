@@ -4,9 +4,6 @@ import weakref
 from collections import namedtuple
 
 import pytest
-
-pytest.importorskip("torch")
-
 import torch
 from torch.autograd.graph import get_gradient_edge
 

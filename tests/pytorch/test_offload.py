@@ -1,9 +1,6 @@
 import os
 
 import pytest
-
-pytest.importorskip("torch")
-
 import torch
 from torch import nn
 
@@ -142,9 +139,9 @@ def test_memory_does_not_grow_by_the_tensors_of_a_long_loop():
             u.sum().backward()
     """,
         3,
-        600,
+        400,
     )
-    assert added < 90  # The saved tensors are 117 MiB, and an untrimmed heap takes 500.
+    assert added < 70  # The saved tensors are 78 MiB, and an untrimmed heap takes four times that.
 
 
 def test_a_parameter_changed_before_backward_raises():

@@ -3,9 +3,6 @@
 import random
 
 import pytest
-
-pytest.importorskip("torch")
-
 import torch
 
 from tastore.torch import TensorArray

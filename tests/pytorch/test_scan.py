@@ -5,9 +5,6 @@ import random
 from collections import namedtuple
 
 import pytest
-
-pytest.importorskip("torch")
-
 import torch
 from torch import nn
 from torch.nn.functional import dropout, embedding

@@ -3,9 +3,6 @@
 import ml_dtypes
 import numpy as np
 import pytest
-
-pytest.importorskip("torch")
-
 import torch
 from torch.nn.functional import dropout
 

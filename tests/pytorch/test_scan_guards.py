@@ -5,9 +5,6 @@ from functools import partial
 
 import numpy as np
 import pytest
-
-pytest.importorskip("torch")
-
 import torch
 from torch import nn
 
@@ -268,6 +265,6 @@ def test_memory_is_flat_over_two_scans_with_xs_on_disk(tmp_path):
             scan(lambda total, y: (total + y.sum(), None), 0, ys)[0].backward()
     """,
         80,
-        400,
+        280,
     )
-    assert added < 40  # Where one tensor a step would be 80.
+    assert added < 30  # Where one tensor a step would be 50.

@@ -4,9 +4,6 @@ import threading
 from functools import partial, wraps
 
 import pytest
-
-pytest.importorskip("torch")
-
 import torch
 from torch import nn
 from torch.func import functional_call

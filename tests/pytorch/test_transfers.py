@@ -1,9 +1,6 @@
 """Large tensors reach the disk and come back unchanged, while a GPU is far behind this thread."""
 
 import pytest
-
-pytest.importorskip("torch")
-
 import torch
 
 from tastore.torch import TensorArray, _transfers, offload, scan

@@ -2,9 +2,6 @@ import pickle
 
 import numpy as np
 import pytest
-
-pytest.importorskip("torch")
-
 import torch
 
 import tastore

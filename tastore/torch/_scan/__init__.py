@@ -1,8 +1,9 @@
 """`scan`: a loop that keeps checkpoints on disk, and runs its steps again in backward.
 
-Read `scan`, then `loop`, `forward` and `backward`. The other modules serve those:
+To run a block of steps again is to *replay* it. Read `scan`, then `loop`, `forward` and `backward`.
+The other modules serve those:
 
-- `xs`, `ys`, `params` and `nest` stand for the arguments and results;
+- `xs`, `ys`, `params`, `stand_ins` and `nest` stand for the arguments and results;
 - `checkpoints` and `pages` store the carries;
 - `implicit_inputs`, `buffers` and `variables` set back what else a step depends on;
 - `repeat_check` notices what could not be set back.

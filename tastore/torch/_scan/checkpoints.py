@@ -1,4 +1,4 @@
-"""What a scan keeps of each block, on disk."""
+"""The checkpoints of a scan: the state at the start of each block, on disk."""
 
 from array import array
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ class Checkpoint(NamedTuple):
     """The state at the start of a block: all that it takes to run that again."""
 
     carry: Nest
-    kept_xs: list[Tensor]  # Those that may vanish.
+    kept_xs: list[Tensor]  # Those that a read may clear before backward.
     earlier: EarlierState
 
 

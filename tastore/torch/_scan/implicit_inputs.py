@@ -1,4 +1,4 @@
-"""What a step depends on besides its arguments: random numbers, autocast, and modules' state."""
+"""The implicit inputs of a step, such as random numbers, autocast and the state of modules."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager

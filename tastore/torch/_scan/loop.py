@@ -1,4 +1,4 @@
-"""A scan as a row of blocks, and running one block as one graph. Both passes do that alike."""
+"""The loop of a scan, divided into blocks of steps. Both passes run a block as one graph."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ Step = Callable[[Any, Any], tuple[Any, Any]]
 
 
 class BlockResult(NamedTuple):
-    """What the steps of one block gave. It keeps their graph alive."""
+    """The results of the steps of one block. It keeps their graph alive."""
 
     carry: Nest
     previous_carry: Nest  # The one that went into the last step.

@@ -1,4 +1,4 @@
-"""A run of bytes that only grows, on disk."""
+"""The storage under the checkpoints: bytes that are appended to a temporary array."""
 
 from functools import lru_cache, partial
 

@@ -19,7 +19,7 @@ from tastore.torch._scan.stand_ins import StandIns
 
 
 class Dependencies(NamedTuple):
-    """What the graph of a block ends in, besides the block's carry and xs."""
+    """The tensors that the graph of a block ends in, besides the block's carry and xs."""
 
     params: list[int]  # By number.
     # Other leaves, such as those that a step makes with requires_grad_(). Autograd does not tell
@@ -79,7 +79,7 @@ class Params:
                 raise self._not_listed(_describe(leaf))
             elif id(leaf) not in own:
                 temporaries.append(weakref.ref(leaf))
-        return Dependencies(sorted(used), temporaries)
+        return Dependencies(used, temporaries)
 
     def check_temporaries_gone(self, dependencies: Dependencies) -> None:
         """Once a block's graph has been dropped, raise if a supposed temporary outlives it."""

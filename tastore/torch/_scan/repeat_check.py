@@ -1,4 +1,4 @@
-"""Noticing that a block gives another result in backward, whatever the cause."""
+"""The check that a block gives the same result in backward as it did in forward."""
 
 import math
 from typing import Any

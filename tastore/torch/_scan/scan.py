@@ -69,8 +69,12 @@ def scan(
     Raises
     ------
     InvalidArgumentError
-        If `step` uses a tensor that needs a gradient and is not in `params`. In backward, if
-        `params` or `xs` have changed, or `step` gives another result than it did.
+        If an argument or a result of `step` has none of the forms above, an element of `xs` has no
+        value, or `step` uses a tensor that needs a gradient and is not in `params`. In backward,
+        if `params` or `xs` have changed, `step` gives another result than it did, or with
+        ``create_graph=True``.
+    OSError
+        If the disk is full, or `directory` cannot be written.
     """
     if not callable(step):
         raise DTypeError(f"The step of scan must be a function, got {step!r:.80}.")

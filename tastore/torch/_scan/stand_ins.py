@@ -1,4 +1,4 @@
-"""Running a step with other tensors in the place of some that it refers to."""
+"""Stand-ins: leaves that a replayed step gets in the place of params computed from others."""
 
 from collections.abc import Callable
 from typing import Any

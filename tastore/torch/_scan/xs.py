@@ -15,7 +15,7 @@ from tastore._rules.arguments import as_size
 from tastore.torch._array import TensorArray, Wrapped
 from tastore.torch._layout import is_spillable
 from tastore.torch._scan.nest import arranged, flattened
-from tastore.torch._tensors import read_tensors, refuse_tangent, to_tensor, torch_dtype
+from tastore.torch._tensors import copied_tensor, read_tensors, refuse_tangent, torch_dtype
 from tastore.torch._transfers import Downloads
 
 BlockXs = list[list[Tensor]]  # For each input, its tensor for each step of a block.
@@ -79,18 +79,16 @@ class NumpyInput(Input):
         if np.ma.is_masked(array):
             raise DTypeError("An array in the xs of scan has masked entries. Fill them first.")
         self._array = array
-        self._dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
-        torch_dtype(self._dtype, "this NumPy array in the xs of scan")
+        torch_dtype(array.dtype, "this NumPy array in the xs of scan")
         self._mapped_bytes = 0
 
     def read(self, indices: range) -> list[Tensor]:
-        # A copy, since a tensor cannot be read-only, byte-swapped or of negative strides.
-        rows = np.array(self._array[_span(indices)], self._dtype, order="C")
+        rows = copied_tensor(self._array[_span(indices)])
         self._mapped_bytes += rows.nbytes
         if self._mapped_bytes >= _MAX_MAPPED_BYTES:
             self._mapped_bytes = 0
             blocks.drop_pages(self._array)
-        return list(to_tensor(rows).unbind())[:: indices.step]
+        return list(rows.unbind())[:: indices.step]
 
 
 class ArrayInput(Input):

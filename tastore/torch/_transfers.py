@@ -80,7 +80,7 @@ class _Batch(NamedTuple):
         return sum(copy.nbytes for copy in self.copies)
 
     def is_there(self) -> bool:
-        return all(event.query() for event in self.events)
+        return all(event.query() for event in self.events)  # type: ignore[no-untyped-call]
 
 
 def _start_download(tensor: Tensor) -> tuple[Tensor, torch.cuda.Stream | None]:
@@ -101,7 +101,7 @@ class _SideStreams:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._up, self._down = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._up, self._down = map(torch.cuda.Stream, [device, device])
         self._uploads: deque[tuple[torch.cuda.Event, int]] = deque()
         self._lock = threading.Lock()
 

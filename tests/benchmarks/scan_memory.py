@@ -78,12 +78,12 @@ def run_all(options, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, nargs=2, default=[300, 3000])
+    parser.add_argument("--steps", type=int, nargs=2, default=[100, 1000])
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--hidden", type=int, default=512)
     parser.add_argument("--inputs", type=int, default=64)
     parser.add_argument("--block", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--directory", help="a folder on a real disk, for the inputs and carries")
     options = parser.parse_args()

@@ -32,8 +32,8 @@ class Layout(NamedTuple):
         return self.span * self.dtype.itemsize
 
     def tensor_over(self, data: Tensor) -> Tensor:
-        """Undo `take_apart`, given the bytes on the tensor's device."""
-        return data.view(self.dtype).as_strided(self.shape, self.strides)
+        """Undo `take_apart`."""
+        return data.to(self.device).view(self.dtype).as_strided(self.shape, self.strides)
 
 
 def is_spillable(tensor: Tensor) -> bool:

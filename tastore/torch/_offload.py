@@ -36,12 +36,9 @@ def offload(directory: PathLike | None = None, *, min_bytes: int = 0) -> Iterato
         If the disk is full, or `directory` cannot be written.
     """
     packer = _Packer(directory, min_bytes)
-    try:
-        with torch.autograd.graph.saved_tensors_hooks(packer.pack, packer.unpack):
-            yield
-        packer.spill_waiting()
-    finally:
-        packer.finish_downloads()
+    with torch.autograd.graph.saved_tensors_hooks(packer.pack, packer.unpack):
+        yield
+    packer.spill_waiting()
 
 
 class _Saved:
@@ -109,11 +106,6 @@ class _Packer:
     def spill_waiting(self) -> None:
         while self._waiting:
             self._spill(self._waiting.pop())
-
-    @uncompiled
-    def finish_downloads(self) -> None:
-        if (spill := self._spills.get(os.getpid())) is not None:
-            spill.downloads.finish()
 
     def _spill(self, saved: _Saved) -> None:
         tensor = saved.held

@@ -13,7 +13,6 @@ from xxhash import xxh3_128_digest
 from tastore._array.tensor_array import TensorArray as PlainArray
 from tastore.torch._layout import Layout, take_apart
 from tastore.torch._tensors import read_tensor
-from tastore.torch._transfers import Downloads, to_device
 
 PIECE_BYTES = 64 * 2**20  # Bounds the copies on the way, and stays under an element's limit.
 _CLEAR_AFTER_PIECES = 256
@@ -38,7 +37,6 @@ class Spill:
         # Many ops save the same tensor, and a loop saves a computed weight at every step. Only the
         # bytes tell: BatchNorm and `.data` change a tensor without counting a new version.
         self._by_digest: WeakValueDictionary[bytes, _Piece] = WeakValueDictionary()
-        self.downloads = Downloads()
         self._pid = os.getpid()
         self._released: deque[int] = deque()
         self._released_bytes = 0
@@ -46,10 +44,7 @@ class Spill:
     def put(self, tensor: Tensor) -> "Spilled":
         self.clear_released()
         layout, data = take_apart(tensor)
-        pieces: list[_Piece] = []
-        for part in torch.split(data, PIECE_BYTES):
-            self.downloads.add([part], lambda copies: pieces.append(self._piece(*copies)))
-        return Spilled(self, layout, pieces)
+        return Spilled(layout, list(map(self._piece, torch.split(data, PIECE_BYTES))))
 
     def release(self, index: int, nbytes: int) -> None:
         """Only noted, since the collector may call this while the array's lock is held."""
@@ -69,7 +64,7 @@ class Spill:
             self.array.clear(indices)
 
     def _piece(self, data: Tensor) -> "_Piece":
-        stored = data.numpy()
+        stored = data.cpu().numpy()
         digest = xxh3_128_digest(stored.data)
         if (piece := self._by_digest.get(digest)) is None:
             piece = self._by_digest[digest] = _Piece(self, self.array.append(stored), len(stored))
@@ -93,13 +88,11 @@ class _Piece:
 class Spilled(NamedTuple):
     """A tensor on disk. It has the values of that moment, whatever happens to the tensor."""
 
-    spill: Spill
     layout: Layout
-    pieces: list[_Piece]  # Complete once the spill's downloads are.
+    pieces: list[_Piece]
 
     def load(self) -> Tensor:
-        self.spill.downloads.finish()
         data = torch.empty(self.layout.nbytes, dtype=torch.uint8, device=self.layout.device)
         for target, piece in zip(torch.split(data, PIECE_BYTES), self.pieces, strict=True):
-            target.copy_(to_device(piece.load(), data.device))
+            target.copy_(piece.load())
         return self.layout.tensor_over(data)

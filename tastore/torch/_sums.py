@@ -60,12 +60,14 @@ class GradientSums:
             return None
         return read_tensor(current.gradient, index)
 
-    def take_each(self, indices: range) -> dict[int, Tensor]:
-        """Return the sums of those of these elements that have one, by index."""
+    def take_each(self, indices: range) -> list[Tensor | None]:
+        """Like `take`, for several elements."""
         if (current := self._current()) is None:
-            return {}
-        touched = np.array(indices)[current.touched[indices]]
-        return dict(zip(touched.tolist(), read_tensors(current.gradient, touched), strict=True))
+            return [None] * len(indices)
+        chosen = np.array(indices)
+        touched = current.touched[chosen]
+        found = iter(read_tensors(current.gradient, chosen[touched]))
+        return [next(found) if has_sum else None for has_sum in touched.tolist()]
 
     def take_rows(self, indices: Array) -> Tensor | None:
         """Return the gradient of a tensor that was scattered to `indices`."""

@@ -1,7 +1,7 @@
 """The record of where each element came from: its device, and the write that gets its gradient."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -14,7 +14,6 @@ from tastore._model.dtypes import Array
 from tastore.torch._nodes import attach, token_for
 from tastore.torch._sums import GradientSums, Values
 from tastore.torch._tensors import CPU, has_gradients, torch_dtype
-from tastore.torch._transfers import to_device
 
 T = TypeVar("T")
 Cut = Callable[[Tensor], Values]  # Divides the gradient of a read among its elements.
@@ -68,12 +67,10 @@ class Devices:
         others = self._others.distinct(indices[:1]) if self._others.items else []
         return others[0] if others else self._usual or CPU
 
-    def moved_back(self, indices: Iterable[int], tensors: list[Tensor]) -> list[Tensor]:
-        """Return what has just been read for these elements, each on its element's device."""
-        if self._usual in (None, CPU) and not self._others.items:
-            return tensors
-        devices = (self.of(np.array([index])) for index in indices)
-        return list(map(to_device, tensors, devices))
+    def of_each(self, indices: Array) -> list[torch.device]:
+        if not self._others.items:
+            return [self.of(indices)] * len(indices)
+        return [self.of(indices[at:]) for at in range(len(indices))]
 
 
 class Tracker:

@@ -1,6 +1,5 @@
 import gc
 import sys
-from contextlib import nullcontext
 
 import pytest
 
@@ -25,14 +24,6 @@ def seeded_and_on_one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
-
-
-@pytest.fixture
-def default_device(request):
-    """Make new tensors on the device that `support.by_default_on_each_device` names."""
-    torch = sys.modules["torch"]
-    with nullcontext() if request.param == "cpu" else torch.device(request.param):
-        yield
 
 
 @pytest.fixture

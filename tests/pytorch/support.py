@@ -9,14 +9,9 @@ from tests.support import run_python
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 on_each_device = pytest.mark.parametrize("device", DEVICES)
-# As a module's `pytestmark`, this runs all its tests with each device as the default.
-by_default_on_each_device = [
-    pytest.mark.usefixtures("default_device"),
-    pytest.mark.parametrize("default_device", DEVICES, indirect=True),
-]
 
 
-def leaf(*shape, dtype=torch.float64, device=None):
+def leaf(*shape, dtype=torch.float64, device="cpu"):
     return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
 
 

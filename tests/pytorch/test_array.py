@@ -11,18 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import tastore
 from tastore.torch import TensorArray
-from tests.pytorch.support import (
-    DEVICES,
-    assert_close,
-    by_default_on_each_device,
-    folders,
-    gradients,
-    leaf,
-    on_each_device,
-)
+from tests.pytorch.support import DEVICES, assert_close, folders, gradients, leaf, on_each_device
 from tests.support import run_python
-
-pytestmark = by_default_on_each_device
 
 
 def keeping(size=None, dtype=torch.float64, **options):

@@ -5,9 +5,7 @@ import gc
 import torch
 
 from tastore.torch import TensorArray, offload, scan
-from tests.pytorch.support import assert_close, by_default_on_each_device, folders, gradients, leaf
-
-pytestmark = by_default_on_each_device
+from tests.pytorch.support import assert_close, folders, gradients, leaf
 
 
 def test_a_compiled_function_gives_the_same_gradients_and_leaves_no_files(tmp_path):

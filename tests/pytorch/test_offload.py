@@ -8,15 +8,12 @@ from tastore.torch import _spill, offload
 from tests.pytorch.support import (
     added_peak_mib,
     assert_close,
-    by_default_on_each_device,
     folders,
     gradients,
     leaf,
     on_each_device,
 )
 from tests.support import disk_bytes
-
-pytestmark = by_default_on_each_device
 
 
 def assert_like_in_memory(program, inputs):

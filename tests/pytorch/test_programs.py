@@ -6,9 +6,7 @@ import pytest
 import torch
 
 from tastore.torch import TensorArray
-from tests.pytorch.support import assert_close, by_default_on_each_device, gradients, leaf
-
-pytestmark = by_default_on_each_device
+from tests.pytorch.support import assert_close, gradients, leaf
 
 SIZE = 14
 

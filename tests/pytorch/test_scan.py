@@ -13,16 +13,7 @@ import tastore
 from tastore.torch import TensorArray, _internals, offload, scan
 from tastore.torch._scan.nest import flattened
 from tastore.torch._scan.pages import PAGE_BYTES
-from tests.pytorch.support import (
-    assert_close,
-    by_default_on_each_device,
-    gradients,
-    leaf,
-    loop,
-    on_each_device,
-)
-
-pytestmark = by_default_on_each_device
+from tests.pytorch.support import assert_close, gradients, leaf, loop, on_each_device
 
 
 def assert_like_the_loop(step, init, xs, params, inputs, loss=None, **tolerances):

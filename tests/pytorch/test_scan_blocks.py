@@ -8,17 +8,8 @@ from torch.nn.functional import dropout
 
 import tastore
 from tastore.torch import TensorArray, scan, wrap
-from tests.pytorch.support import (
-    assert_close,
-    by_default_on_each_device,
-    gradients,
-    leaf,
-    loop,
-    on_each_device,
-)
+from tests.pytorch.support import assert_close, gradients, leaf, loop, on_each_device
 from tests.support import disk_bytes
-
-pytestmark = by_default_on_each_device
 
 # Of 7 steps: no blocks, a short last one, and one that is longer than the scan.
 on_blocks = pytest.mark.parametrize("block", [1, 3, 32])
@@ -134,7 +125,7 @@ def test_a_step_may_change_its_x_though_the_step_before_has_saved_its_own(kind):
         xs = np.ones((4, 2))
     elif xs is None:
         xs = TensorArray(w.dtype, 4, clear_after_read=kind == "clearing").unstack(values)
-    h, _ = scan(lambda h, x: (h + x.mul_(2).to(w.device) * w, None), w, xs, params=w, block=3)
+    h, _ = scan(lambda h, x: (h + x.mul_(2) * w, None), w, xs, params=w, block=3)
     assert gradients(h.sum(), w)[0].tolist() == [9, 9]
     assert xs[:].tolist() == [[1, 1]] * 4
 

@@ -10,15 +10,7 @@ from torch import nn
 
 import tastore
 from tastore.torch import TensorArray, scan, wrap
-from tests.pytorch.support import (
-    added_peak_mib,
-    by_default_on_each_device,
-    folders,
-    gradients,
-    leaf,
-)
-
-pytestmark = by_default_on_each_device
+from tests.pytorch.support import added_peak_mib, folders, gradients, leaf
 
 Refused = tastore.InvalidArgumentError
 on_blocks = pytest.mark.parametrize("block", [1, 2, 32])

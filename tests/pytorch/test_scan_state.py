@@ -12,16 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tastore
 from tastore.torch import scan
-from tests.pytorch.support import (
-    assert_close,
-    by_default_on_each_device,
-    folders,
-    gradients,
-    leaf,
-    loop,
-)
-
-pytestmark = by_default_on_each_device
+from tests.pytorch.support import assert_close, folders, gradients, leaf, loop
 
 Refused = tastore.InvalidArgumentError
 factor = None

@@ -14,8 +14,9 @@ from tastore.torch._scan.loop import BlockResult
 from tastore.torch._scan.nest import Nest, needing_gradient
 from tastore.torch._scan.params import Params
 from tastore.torch._scan.repeat_check import RepeatCheck
-from tastore.torch._scan.xs import BlockXs, Gradients
-from tastore.torch._transfers import Downloads
+from tastore.torch._scan.xs import BlockXs
+
+Gradients = list[Tensor | None]
 
 # A replay sets back what the whole process shares: random numbers, hooks and modules' state.
 _replaying = threading.RLock()
@@ -61,7 +62,6 @@ class _Replay:
         # as a rule only one block is traced again, and any that leaves a param without a gradient.
         self._traces_all = recording.has_temporaries or params.has_stand_ins
         self._has_traced = False
-        self._downloads = Downloads()
         self._param_totals: dict[int, Tensor | None] = dict.fromkeys(recording.used)
         self._input_totals: list[Gradients] = [
             [None] * len(one.sources) for one in self._loop.xs.inputs
@@ -69,7 +69,6 @@ class _Replay:
 
     def totals(self) -> Gradients:
         """Return the gradients of the recording's `sources`."""
-        self._downloads.finish()
         inputs = (total for totals in self._input_totals for total in totals)
         return [*self._param_totals.values(), *inputs]
 
@@ -79,7 +78,7 @@ class _Replay:
         """From the gradients of `following`, return those of the block's first carry."""
         loop, indices = self._loop, self._loop.indices(block)
         carried = needing_gradient(checkpoint.carry.leaves)
-        by_output = [output.gradients(indices) for output in loop.ys.outputs]
+        by_output = [output.sums.take_each(indices) for output in loop.ys.outputs]
         y_grads = [grad for of_step in zip(*by_output, strict=True) for grad in of_step]
         if all(grad is None for grad in carry_grads + y_grads):
             return [None] * len(carried)
@@ -120,7 +119,9 @@ class _Replay:
         outputs = result.outputs()
         # Outputs without a gradient are left out: zeros would turn an infinite slope into NaN.
         pairs = [
-            (output, grad) for output, grad in zip(outputs, grads, strict=True) if grad is not None
+            (output, grad.to(output.device))
+            for output, grad in zip(outputs, grads, strict=True)
+            if grad is not None
         ]
         wanted_xs = [
             {index: x for index, x in zip(indices, tensors, strict=True) if x.requires_grad}
@@ -137,7 +138,7 @@ class _Replay:
         ):
             by_index = {at: grad.to_dense() for at in wanted if (grad := next(found)) is not None}
             if by_index:
-                one.add_gradients(by_index, totals, self._downloads)
+                one.add_gradients(by_index, totals)
         reached_all = True
         for number, total in self._param_totals.items():
             if (grad := next(found)) is None:

@@ -13,7 +13,6 @@ from tastore.torch._scan.implicit_inputs import EarlierState, RandomSource
 from tastore.torch._scan.nest import Nest, Structure
 from tastore.torch._scan.pages import Pages
 from tastore.torch._tensors import CPU
-from tastore.torch._transfers import Downloads, to_device
 
 
 class Checkpoint(NamedTuple):
@@ -46,30 +45,19 @@ class Checkpoints:
 
     def __init__(self, directory: str | None) -> None:
         self._pages = Pages(directory)
-        self._starts = array("q", [0])
+        self._starts = array("q")
         self._forms: list[_Form] = []
         self._distinct: dict[_Form, _Form] = {}
 
-    def append(self, checkpoint: Checkpoint, downloads: Downloads) -> None:
-        """It can be read once `downloads` has finished."""
+    def append(self, checkpoint: Checkpoint) -> None:
+        self._starts.append(self._pages.size)
         leaves = [*checkpoint.carry.leaves, *checkpoint.earlier.values(), *checkpoint.kept_xs]
-        slots: list[_Slot | None] = []
-        parts = []
-        for leaf in leaves:
-            if leaf is None:
-                slots.append(None)
-                continue
-            tensor = leaf if isinstance(leaf, Tensor) else torch.from_numpy(np.array(leaf))
-            layout, data = take_apart(tensor)
-            slots.append(_Slot(layout, tensor.requires_grad, is_number=tensor is not leaf))
-            parts.append(data)
-        downloads.add(parts, self._store)
-        self._starts.append(self._starts[-1] + sum(data.nbytes for data in parts))
+        slots = tuple(None if leaf is None else self._put(leaf) for leaf in leaves)
         form = _Form(
             checkpoint.carry.structure,
             len(checkpoint.carry.leaves),
             tuple(checkpoint.earlier),
-            tuple(slots),
+            slots,
         )
         self._forms.append(self._distinct.setdefault(form, form))
 
@@ -85,12 +73,15 @@ class Checkpoints:
         earlier = dict(zip(changed, rest, strict=False))
         return Checkpoint(Nest(carry, structure), rest[len(changed) :], earlier)
 
-    def _store(self, parts: list[Tensor]) -> None:
-        for data in parts:
-            self._pages.append(data.numpy())
+    def _put(self, leaf: Any) -> _Slot:
+        is_number = not isinstance(leaf, Tensor)
+        tensor = torch.from_numpy(np.array(leaf)) if is_number else leaf
+        layout, data = take_apart(tensor)
+        self._pages.append(data.cpu().numpy())
+        return _Slot(layout, tensor.requires_grad, is_number)
 
     def _get(self, slot: _Slot, start: int) -> Any:
         data = torch.empty(slot.layout.nbytes, dtype=torch.uint8, device=CPU)
         self._pages.read_into(data.numpy(), start)
-        tensor = slot.layout.tensor_over(to_device(data, slot.layout.device))
+        tensor = slot.layout.tensor_over(data)
         return tensor.item() if slot.is_number else tensor.requires_grad_(slot.requires_grad)

@@ -15,7 +15,6 @@ from tastore.torch._scan.loop import Loop
 from tastore.torch._scan.nest import Nest, needing_gradient
 from tastore.torch._scan.params import Dependencies
 from tastore.torch._scan.xs import BlockXs, TensorInput
-from tastore.torch._transfers import Downloads
 
 
 class Versions:
@@ -45,18 +44,16 @@ class Recording(NamedTuple):
 
 def run_unrecorded(loop: Loop, carry: Nest) -> Nest:
     """Run a scan that needs no gradient, and return its last carry."""
-    downloads = Downloads()
     with progress_bar(loop.progress, "Forward", len(loop.order)) as advance:
         for indices in _blocks(loop):
-            carry, _, _ = _run_block(loop, indices, carry, loop.xs.read(indices), downloads)
+            carry, _, _ = _run_block(loop, indices, carry, loop.xs.read(indices))
             advance(len(indices))
-    downloads.finish()
     return carry
 
 
 def record(loop: Loop, carry: Nest, directory: str | None) -> tuple[Nest, Recording]:
     """Run a scan, and return its last carry and what backward needs."""
-    params, checkpoints, downloads = loop.params, Checkpoints(directory), Downloads()
+    params, checkpoints = loop.params, Checkpoints(directory)
     implicit = ImplicitInputs(loop.step, params.modules, params.tensors)
     frozen = Versions(params.frozen)
     used: set[int] = set()
@@ -70,15 +67,14 @@ def record(loop: Loop, carry: Nest, directory: str | None) -> tuple[Nest, Record
             for leaf in needing_gradient(arguments):
                 leaf.register_hook(_refuse_escape)  # type: ignore[no-untyped-call]
             with implicit.recording(arguments, block == 0) as earlier:
-                following, dependencies, touched = _run_block(loop, indices, carry, xs, downloads)
-            checkpoints.append(Checkpoint(carry, loop.xs.vanishing(xs), earlier), downloads)
+                following, dependencies, touched = _run_block(loop, indices, carry, xs)
+            checkpoints.append(Checkpoint(carry, loop.xs.vanishing(xs), earlier))
             used.update(dependencies.params)
             has_temporaries |= bool(dependencies.temporaries)
             needs_copies |= touched
             carry = following
             advance(len(indices))
-    checkpoints.append(Checkpoint(carry, [], {}), downloads)
-    downloads.finish()
+    checkpoints.append(Checkpoint(carry, [], {}))
     implicit.finish()
     # A backward pass in between may have been a step's, by one of its arguments.
     needs_copies |= _internals.new_pass_number() > pass_before + 1
@@ -100,12 +96,12 @@ def _blocks(loop: Loop) -> Iterator[range]:
 
 
 def _run_block(
-    loop: Loop, indices: range, carry: Nest, xs: BlockXs, downloads: Downloads
+    loop: Loop, indices: range, carry: Nest, xs: BlockXs
 ) -> tuple[Nest, Dependencies, bool]:
     """Return the next carry without its graph, what the block used, and `has_touched_carry`."""
     result = loop.run(indices, carry, xs)
     dependencies = loop.trace(result)
-    loop.ys.write(indices, result.ys, downloads)
+    loop.ys.write(indices, result.ys)
     carry, has_touched = result.carry.cut_off(), result.has_touched_carry
     del result
     loop.params.check_temporaries_gone(dependencies)

@@ -44,7 +44,7 @@ class Loop:
     block_size: int
     progress: bool
     # Copies of the carry let a step change its arguments, or differentiate by one of them alone.
-    # They take a tenth of a small step's time, so backward does without if forward saw no use.
+    # They slow small steps, so backward does without them if forward has seen no such use.
     copies_carry: bool = True
 
     @property

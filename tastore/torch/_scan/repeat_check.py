@@ -28,10 +28,9 @@ class RepeatCheck:
         self._autocast_dtype = recording.implicit_inputs.autocast_dtype
 
     def require_same(self, indices: range, result: BlockResult, stored_carry: Nest) -> None:
-        # The ys first: a GPU still runs the block while they are read.
         if not (
-            self._ys_agree(indices, result)
-            and self._carries_agree(result, stored_carry, len(indices))
+            self._carries_agree(result, stored_carry, len(indices))
+            and self._ys_agree(indices, result)
         ):
             raise _not_repeated(indices)
 

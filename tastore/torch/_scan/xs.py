@@ -1,6 +1,5 @@
 """The `xs` of a scan: each of its inputs gives one tensor a step, and takes its gradient back."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,8 @@ from tastore.torch._array import TensorArray, Wrapped
 from tastore.torch._layout import is_spillable
 from tastore.torch._scan.nest import arranged, flattened
 from tastore.torch._tensors import copied_tensor, read_tensors, refuse_tangent, torch_dtype
-from tastore.torch._transfers import Downloads
 
 BlockXs = list[list[Tensor]]  # For each input, its tensor for each step of a block.
-Gradients = list[Tensor | None]
 
 _MAX_MAPPED_BYTES = 16 * 2**20
 
@@ -36,9 +33,7 @@ class Input:
         """Return the tensors of these steps as leaves: copies, if they need no gradient."""
         raise NotImplementedError
 
-    def add_gradients(
-        self, found: dict[int, Tensor], totals: Gradients, downloads: Downloads
-    ) -> None:
+    def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
         """Take the gradients of some steps, by index. `totals` are those of `sources`."""
         raise NotImplementedError
 
@@ -63,9 +58,7 @@ class TensorInput(Input):
             rows = [row.clone() for row in block.unbind()]
         return rows[:: indices.step]
 
-    def add_gradients(
-        self, found: dict[int, Tensor], totals: Gradients, downloads: Downloads
-    ) -> None:
+    def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
         whole = totals[0] = torch.zeros_like(self.tensor) if totals[0] is None else totals[0]
         for index, gradient in found.items():
             whole[index] = gradient
@@ -109,16 +102,15 @@ class ArrayInput(Input):
             self._tracked = tracker.tracked(np.arange(self.length))
 
     def read(self, indices: range) -> list[Tensor]:
-        tensors = self._devices.moved_back(indices, read_tensors(self._array, indices))
+        devices = self._devices.of_each(np.array(indices))
+        tensors = list(map(Tensor.to, read_tensors(self._array, indices), devices))
         if self.sources:
             for tensor, is_tracked in zip(tensors, self._tracked[indices].tolist(), strict=True):
                 tensor.requires_grad_(is_tracked)
         return tensors
 
-    def add_gradients(
-        self, found: dict[int, Tensor], totals: Gradients, downloads: Downloads
-    ) -> None:
-        downloads.add(list(found.values()), partial(self._sums.add, np.array(list(found))))
+    def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
+        self._sums.add(np.array(list(found)), list(found.values()))
 
 
 class Xs:

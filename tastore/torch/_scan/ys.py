@@ -1,6 +1,6 @@
 """The `ys` of a scan: a temporary array for each tensor in `y`."""
 
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,6 @@ from tastore.torch._scan.nest import Structure, arranged, flattened
 from tastore.torch._sums import GradientSums
 from tastore.torch._tensors import CPU, read_tensor, read_tensors
 from tastore.torch._tracker import Devices, Tracker
-from tastore.torch._transfers import Downloads
 
 
 class Y(NamedTuple):
@@ -49,34 +48,37 @@ class Output:
         self._shape: torch.Size | None = first.shape
         self._devices = Devices()
         self._array = self._new_array(first.shape)
+        self._written = np.zeros(length, bool)
         self.needs_gradient = np.zeros(length, bool)
         self.sums = GradientSums(self._array, directory)
 
-    def write(self, indices: range, values: list[Tensor], downloads: Downloads) -> None:
+    def write(self, indices: range, values: Sequence[Tensor]) -> None:
         for index, value in zip(indices, values, strict=True):
             if value.dtype != self._dtype:
                 raise DTypeError(
                     f"Step {index} of scan gave a y of {value.dtype}, but the first gave "
                     f"{self._dtype}. Cast it, so that all steps agree."
                 )
+            if self._shape is not None and value.shape != self._shape:
+                self._become_ragged(value.ndim)
         chosen = np.array(indices)
         self.needs_gradient[chosen] = [value.requires_grad for value in values]
         devices = [value.device for value in values]
         for device in dict.fromkeys(devices):
             self._devices.record(chosen[[other == device for other in devices]], device)
-        downloads.add(values, partial(self._store, indices))
+        if len(indices) == 1:
+            self._array.write(indices[0], values[0])
+        elif self._shape is None:
+            self._array.scatter(indices, values)
+        else:
+            with torch.no_grad():
+                self._array.scatter(indices, torch.stack([value.cpu() for value in values]))
+        self._written[chosen] = True
 
     def read(self, indices: range) -> list[Tensor]:
         """Return the stored values, as leaves that need a gradient if the originals did."""
-        values = self._devices.moved_back(indices, read_tensors(self._array, indices))
-        needs = self.needs_gradient[indices].tolist()
+        values, needs = read_tensors(self._array, indices), self.needs_gradient[indices].tolist()
         return [value.requires_grad_(need) for value, need in zip(values, needs, strict=True)]
-
-    def gradients(self, indices: range) -> list[Tensor | None]:
-        """Return what the running backward pass has sent to each of these values."""
-        sums = self.sums.take_each(indices)
-        moved = iter(self._devices.moved_back(sums, list(sums.values())))
-        return [next(moved) if index in sums else None for index in indices]
 
     def result(self, token: Tensor | None) -> TensorArray:
         tracker = Tracker(self._array, self._directory)
@@ -87,18 +89,9 @@ class Output:
         result._is_needed_by_scan = token is not None
         return result
 
-    def _store(self, indices: range, values: list[Tensor]) -> None:
-        for value in values:
-            if self._shape is not None and value.shape != self._shape:
-                self._become_ragged(value.ndim)
-        if len(indices) == 1:
-            self._array.write(indices[0], values[0])
-        else:
-            self._array.scatter(indices, values if self._shape is None else torch.stack(values))
-
     def _become_ragged(self, rank: int) -> None:
         ragged = self._new_array([None] * rank if rank > MAX_UNDECLARED_RAGGED_RANK else None)
-        for index in self._array.written().tolist():
+        for index in np.flatnonzero(self._written).tolist():
             ragged.write(index, read_tensor(self._array, index))
         self._array, self._shape = ragged, None
 
@@ -122,7 +115,7 @@ class Ys:
         self._form: tuple[Structure, list[bool]] | None = None
         self.outputs: list[Output] = []
 
-    def write(self, indices: range, ys: list[Y], downloads: Downloads) -> None:
+    def write(self, indices: range, ys: list[Y]) -> None:
         if self._form is None:
             self._form = ys[0].structure, ys[0].present
             self.outputs = [Output(first, self._length, self._directory) for first in ys[0].tensors]
@@ -133,7 +126,7 @@ class Ys:
                     f"{_describe(*self._form)}. Every step must give the same form."
                 )
         for number, output in enumerate(self.outputs):
-            output.write(indices, [y.tensors[number] for y in ys], downloads)
+            output.write(indices, [y.tensors[number] for y in ys])
 
     def results(self, tokens: list[Tensor] | None) -> Any:
         """Return the arrays, arranged as `y` is. Without `tokens` they have no gradients."""

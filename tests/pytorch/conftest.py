@@ -4,6 +4,18 @@ import sys
 import pytest
 
 
+def pytest_pycollect_makemodule():
+    pytest.importorskip("torch")  # One skip for the whole folder.
+
+
+@pytest.fixture(scope="package", autouse=True)
+def quick_collections():
+    """Some refusals follow a full collection, which takes a second with all that is imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_on_one_thread():
     torch = sys.modules["torch"]

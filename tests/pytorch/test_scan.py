@@ -5,9 +5,6 @@ import random
 from collections import namedtuple
 
 import pytest
-
-pytest.importorskip("torch")
-
 import torch
 from torch import nn
 from torch.nn.functional import dropout, embedding
@@ -77,6 +74,14 @@ def test_autocast_is_replayed_though_backward_is_outside_it(device):
         outcomes.append(gradients(loss, list(layer.parameters())))
     assert_close(*outcomes)
     assert seen == {torch.bfloat16}
+
+
+def test_the_default_device_is_replayed():
+    w, seen = leaf(), []
+    with torch.device("meta"):
+        h, _ = scan(lambda h, _: (h + w, seen.append(torch.empty(0).device)), w, length=1, params=w)
+        h.backward()
+    assert seen == [torch.device("meta")] * 2
 
 
 def test_autocast_around_backward_does_not_reach_the_steps():

@@ -85,7 +85,7 @@ class _Replay:
         xs = loop.xs.read_again(indices, checkpoint.kept_xs)
         with (
             torch.enable_grad(),
-            self._implicit.autocast(),
+            self._implicit.settings(),
             # Only for the steps themselves: their hooks see the present, as in the plain loop.
             self._implicit.variables.set_back(self._changed_scopes, block == 0),
         ):

@@ -1,6 +1,7 @@
 """The forward pass of a scan. Each block builds its graph, to show what it uses, and drops it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
 from torch import Tensor
@@ -45,7 +46,7 @@ def run_unrecorded(loop: Loop, carry: Nest) -> Nest:
     """Run a scan that needs no gradient, and return its last carry."""
     with progress_bar(loop.progress, "Forward", len(loop.order)) as advance:
         for indices in _blocks(loop):
-            carry, _ = _run_block(loop, indices, carry, loop.xs.read(indices))
+            carry, _, _ = _run_block(loop, indices, carry, loop.xs.read(indices))
             advance(len(indices))
     return carry
 
@@ -56,8 +57,9 @@ def record(loop: Loop, carry: Nest, directory: str | None) -> tuple[Nest, Record
     implicit = ImplicitInputs(loop.step, params.modules, params.tensors)
     frozen = Versions(params.frozen)
     used: set[int] = set()
-    has_temporaries = False
-    with implicit.autocast(), progress_bar(loop.progress, "Forward", len(loop.order)) as advance:
+    has_temporaries = needs_copies = False
+    pass_before = _internals.new_pass_number()
+    with implicit.settings(), progress_bar(loop.progress, "Forward", len(loop.order)) as advance:
         for block, indices in enumerate(_blocks(loop)):
             xs = loop.xs.read(indices)
             arguments = [leaf for leaf in carry.leaves if isinstance(leaf, Tensor)]
@@ -65,14 +67,18 @@ def record(loop: Loop, carry: Nest, directory: str | None) -> tuple[Nest, Record
             for leaf in needing_gradient(arguments):
                 leaf.register_hook(_refuse_escape)  # type: ignore[no-untyped-call]
             with implicit.recording(arguments, block == 0) as earlier:
-                following, dependencies = _run_block(loop, indices, carry, xs)
+                following, dependencies, touched = _run_block(loop, indices, carry, xs)
             checkpoints.append(Checkpoint(carry, loop.xs.vanishing(xs), earlier))
             used.update(dependencies.params)
             has_temporaries |= bool(dependencies.temporaries)
+            needs_copies |= touched
             carry = following
             advance(len(indices))
     checkpoints.append(Checkpoint(carry, [], {}))
     implicit.finish()
+    # A backward pass in between may have been a step's, by one of its arguments.
+    needs_copies |= _internals.new_pass_number() > pass_before + 1
+    loop = replace(loop, copies_carry=needs_copies)
     if (changed := frozen.first_changed()) is not None:
         raise UnimplementedError(
             f"A step of scan changes a param of shape {tuple(changed.shape)} in place, and "
@@ -89,15 +95,17 @@ def _blocks(loop: Loop) -> Iterator[range]:
     return map(loop.indices, range(loop.block_count))
 
 
-def _run_block(loop: Loop, indices: range, carry: Nest, xs: BlockXs) -> tuple[Nest, Dependencies]:
-    """Return the next carry, cut off from the graph, and what the block has used."""
+def _run_block(
+    loop: Loop, indices: range, carry: Nest, xs: BlockXs
+) -> tuple[Nest, Dependencies, bool]:
+    """Return the next carry without its graph, what the block used, and `has_touched_carry`."""
     result = loop.run(indices, carry, xs)
     dependencies = loop.trace(result)
     loop.ys.write(indices, result.ys)
-    carry = result.carry.cut_off()
+    carry, has_touched = result.carry.cut_off(), result.has_touched_carry
     del result
     loop.params.check_temporaries_gone(dependencies)
-    return carry, dependencies
+    return carry, dependencies, has_touched
 
 
 def _refuse_escape(gradient: Tensor) -> NoReturn:

@@ -5,6 +5,7 @@ import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -18,7 +19,7 @@ from tastore.torch._scan.stand_ins import StandIns
 
 
 class Dependencies(NamedTuple):
-    """What the graph of a block ends in, besides the block's carry and xs."""
+    """The tensors that the graph of a block ends in, besides the block's carry and xs."""
 
     params: list[int]  # By number.
     # Other leaves, such as those that a step makes with requires_grad_(). Autograd does not tell
@@ -56,9 +57,9 @@ class Params:
     def has_stand_ins(self) -> bool:
         return self._stand_ins is not None
 
-    def call(self, step: Callable[..., Any], *args: Any) -> Any:
-        """Call `step`, with the stand-ins that `isolated` has made."""
-        return step(*args) if self._stand_ins is None else self._stand_ins.call(step, *args)
+    def with_stand_ins(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function that calls `step` with the stand-ins that `isolated` has made."""
+        return step if self._stand_ins is None else partial(self._stand_ins.call, step)
 
     def trace(self, outputs: list[Tensor], inputs: list[Tensor], first_node: int) -> Dependencies:
         """Follow one block's graph back, and return what it ends in besides `inputs`.
@@ -78,7 +79,7 @@ class Params:
                 raise self._not_listed(_describe(leaf))
             elif id(leaf) not in own:
                 temporaries.append(weakref.ref(leaf))
-        return Dependencies(sorted(used), temporaries)
+        return Dependencies(used, temporaries)
 
     def check_temporaries_gone(self, dependencies: Dependencies) -> None:
         """Once a block's graph has been dropped, raise if a supposed temporary outlives it."""

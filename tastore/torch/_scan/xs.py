@@ -13,8 +13,8 @@ from tastore._model.errors import DTypeError, InvalidArgumentError, ShapeError
 from tastore._rules.arguments import as_size
 from tastore.torch._array import TensorArray, Wrapped
 from tastore.torch._layout import is_spillable
-from tastore.torch._scan.nest import Nest, flattened
-from tastore.torch._tensors import read_tensors, refuse_tangent, to_tensor, torch_dtype
+from tastore.torch._scan.nest import arranged, flattened
+from tastore.torch._tensors import copied_tensor, read_tensors, refuse_tangent, torch_dtype
 
 BlockXs = list[list[Tensor]]  # For each input, its tensor for each step of a block.
 
@@ -30,7 +30,7 @@ class Input:
         self.may_vanish = False  # Whether its values may be gone by the time of backward.
 
     def read(self, indices: range) -> list[Tensor]:
-        """Return the tensors of these steps, as leaves."""
+        """Return the tensors of these steps as leaves: copies, if they need no gradient."""
         raise NotImplementedError
 
     def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
@@ -49,8 +49,14 @@ class TensorInput(Input):
             self.sources = [tensor]
 
     def read(self, indices: range) -> list[Tensor]:
-        rows = list(self.tensor[_span(indices)].unbind())[:: indices.step]
-        return [row.detach().requires_grad_() for row in rows] if self.sources else rows
+        block = self.tensor[_span(indices)]
+        if self.sources:
+            rows = [row.detach().requires_grad_() for row in block.unbind()]
+        elif block.is_contiguous():
+            rows = list(block.clone().unbind())
+        else:  # One by one, so that each is dense and keeps the order of its strides.
+            rows = [row.clone() for row in block.unbind()]
+        return rows[:: indices.step]
 
     def add_gradients(self, found: dict[int, Tensor], totals: list[Tensor | None]) -> None:
         whole = totals[0] = torch.zeros_like(self.tensor) if totals[0] is None else totals[0]
@@ -66,18 +72,16 @@ class NumpyInput(Input):
         if np.ma.is_masked(array):
             raise DTypeError("An array in the xs of scan has masked entries. Fill them first.")
         self._array = array
-        self._dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
-        torch_dtype(self._dtype, "this NumPy array in the xs of scan")
+        torch_dtype(array.dtype, "this NumPy array in the xs of scan")
         self._mapped_bytes = 0
 
     def read(self, indices: range) -> list[Tensor]:
-        # A copy, since a tensor cannot be read-only, byte-swapped or of negative strides.
-        rows = np.array(self._array[_span(indices)], self._dtype, order="C")
+        rows = copied_tensor(self._array[_span(indices)])
         self._mapped_bytes += rows.nbytes
         if self._mapped_bytes >= _MAX_MAPPED_BYTES:
             self._mapped_bytes = 0
             blocks.drop_pages(self._array)
-        return list(to_tensor(rows).unbind())[:: indices.step]
+        return list(rows.unbind())[:: indices.step]
 
 
 class ArrayInput(Input):
@@ -144,11 +148,17 @@ class Xs:
             for one in self.inputs
         ]
 
-    def each(self, block: BlockXs, steps: int) -> list[Nest]:
-        """Return the `x` of each step of a block."""
-        rest = iter(block)
-        leaves = [next(rest) if x else [None] * steps for x in self._present]
-        return [Nest([values[at] for values in leaves], self._structure) for at in range(steps)]
+    def each(self, block: BlockXs, steps: int) -> list[Any]:
+        """Return the `x` of each step of a block, which the step may change in place."""
+        # `data` shares the memory that `read` has copied, but counts its own in-place changes.
+        own = (
+            [x.clone() if x.requires_grad or one.may_vanish else x.data for x in tensors]
+            for one, tensors in zip(self.inputs, block, strict=True)
+        )
+        leaves = [next(own) if x else [None] * steps for x in self._present]
+        if self._structure is None:
+            return list(leaves[0])
+        return [arranged([x[at] for x in leaves], self._structure) for at in range(steps)]
 
 
 def _as_input(leaf: Any, directory: str | None) -> Input:

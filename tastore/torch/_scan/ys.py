@@ -40,7 +40,7 @@ _NO_Y = Y([], None, [False])
 class Output:
     """The values that one tensor in `y` took, step by step, in an array on disk.
 
-    It is stacked until two shapes differ.
+    The array begins with the stacked layout, and is copied to a ragged one if two shapes differ.
     """
 
     def __init__(self, first: Tensor, length: int, directory: str | None) -> None:
@@ -143,8 +143,8 @@ class Ys:
 def _own_tensor(leaf: Any) -> Tensor:
     if not isinstance(leaf, Tensor):
         return torch.tensor(leaf, device=CPU)
-    # It may be a buffer, which the next step changes before the block is written.
-    return leaf if leaf.grad_fn else leaf.clone()
+    # It may be a buffer or a part of the carry, which the next step changes.
+    return leaf.clone()
 
 
 def _describe(structure: Structure, present: list[bool]) -> str:

@@ -43,7 +43,7 @@ FLUSH_BACKLOG = 32 * 2**20
 _ENTRY_BACKLOG, _SHARING_FIELDS = 128, 4
 # A flush goes through every entry of each shard that the log names. So changes that are spread
 # over many shards may wait until they weigh this much for each, up to this many backlogs.
-_FLUSHED_ENTRY_WEIGHT, _MOST_BACKLOGS = 256, 8
+_FLUSHED_ENTRY_WEIGHT, _MOST_BACKLOGS = 512, 8
 
 # Room for a flush's small files, and at most this much for the entries of one `clear`.
 _FLUSH_ROOM, _CLEARING_ROOM = 16 * 2**10, 2 * 2**20

@@ -1,5 +1,7 @@
 """A set of element indices that costs a byte for each, not a Python object."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from tastore._model.dtypes import Array
@@ -23,15 +25,18 @@ class IndexSet:
             self.pages.setdefault(number, np.zeros(_PAGE, bool))[indices[chosen] % _PAGE] = True
 
     def discard(self, indices: Array) -> None:
-        for number, chosen in groups(indices // _PAGE):
-            if number in self.pages:
-                self.pages[number][indices[chosen] % _PAGE] = False
+        for page, chosen in self._pages_of(indices):
+            page[indices[chosen] % _PAGE] = False
 
     def among(self, indices: Array) -> Array:
         """Tell for each index whether it is in the set."""
         found = np.zeros(len(indices), bool)
-        if self.pages:
-            for number, chosen in groups(indices // _PAGE):
-                if number in self.pages:
-                    found[chosen] = self.pages[number][indices[chosen] % _PAGE]
+        for page, chosen in self._pages_of(indices):
+            found[chosen] = page[indices[chosen] % _PAGE]
         return found
+
+    def _pages_of(self, indices: Array) -> Iterator[tuple[Array, Array | slice]]:
+        """Yield each existing page that `indices` fall on, with the positions that do."""
+        for number, chosen in groups(indices // _PAGE) if self.pages else ():
+            if number in self.pages:
+                yield self.pages[number], chosen

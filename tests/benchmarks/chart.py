@@ -8,7 +8,7 @@ from html import escape
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-LEFT, LMDB_WIDTH, ROW_HEIGHT, TOP = 330, 260, 26, 44
+LEFT, LMDB_WIDTH, FIGURE_WIDTH, ROW_HEIGHT, TOP = 330, 260, 48, 26, 44
 
 
 def rows():
@@ -20,7 +20,8 @@ def rows():
 
 def chart():
     cases = rows()
-    width, bottom, line = LEFT + 1.6 * LMDB_WIDTH, TOP + ROW_HEIGHT * len(cases), LEFT + LMDB_WIDTH
+    width = LEFT + LMDB_WIDTH * max(1, *(share for _, share in cases)) + FIGURE_WIDTH
+    bottom, line = TOP + ROW_HEIGHT * len(cases), LEFT + LMDB_WIDTH
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{bottom + 12}" '
         'font-family="sans-serif" font-size="13">',

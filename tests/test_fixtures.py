@@ -106,7 +106,7 @@ def test_handles_that_release_1_0_pickled_keep_their_array_and_mode(path):
     pytest.raises(FileNotFoundError, unpickled, "reader", path)
 
 
-def test_wrapped_arrays_that_release_1_0_pickled_keep_their_source(path):
+def test_torch_wrappers_that_release_1_0_pickled_keep_their_source(path):
     pytest.importorskip("torch")
     shutil.copytree(VERSION_1 / PICKLED, path)
     tensor = unpickled("wrapped", path)[1]

@@ -140,7 +140,9 @@ def test_dask_stays_on_the_version(tmp_path):
 
 
 def test_torch_wraps_a_link(tmp_path):
-    wrap = pytest.importorskip("tastore.torch").wrap
+    pytest.importorskip("torch")
+    from tastore.torch import wrap
+
     assert wrap(two_parts(tmp_path)[1])[[5, 1]][:, 0, 0].tolist() == [5, 1]
 
 

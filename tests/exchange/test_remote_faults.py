@@ -56,6 +56,16 @@ def test_a_replace_survives_a_fault_in_every_kind_of_request(s3, fault):
     }
 
 
+@pytest.mark.parametrize("fault", [(400, "RequestTimeout"), (403, "AccessDenied")])
+def test_a_look_that_fails_without_a_reason_is_answered_by_a_read(s3, fault):
+    folder = remote_folder(s3.url, s3.hurried())
+    folder.create("1.arrow", b"mine")
+    looks = ("head", folder.key("1.arrow")), ("label", folder.key("1.arrow"))
+    expected = folder.perform(*looks)
+    s3.intercept = lambda method, path: fault if method == "HEAD" else None
+    assert folder.perform(*looks) == expected and expected[0][0] == 4 and expected[1]
+
+
 def test_a_replace_deletes_no_shard_whose_name_it_uses_again(s3):
     """Or a delete that stalled, and was sent again, could arrive after the new shard."""
     tastore.copy(ragged(4097), s3.url)

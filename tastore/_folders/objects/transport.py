@@ -171,9 +171,10 @@ class _Requests:
         try:
             return self._store().get(key, options={"head": True})
         except Exception as error:
-            if "status code: 400" in str(error) or "status code: 403" in str(error):
-                self.get(key, (0, 1))  # The reply to a HEAD has no body, and so no code.
-            raise
+            if "status code: 400" not in str(error) and "status code: 403" not in str(error):
+                raise
+        # The reply to a HEAD has no body, and so no code. A GET gives the code, or the same facts.
+        return self._store().get(key, options={"range": (0, 1)})
 
     def list(self, prefix: str, limit: int | None = None) -> Sequence[str]:
         keys = []

@@ -48,9 +48,13 @@ def builtin_errors(key: str) -> Iterator[None]:
         raise _translated(error, key) from None
 
 
+def status_of(error: Exception) -> int | None:
+    """Return the HTTP status of one of obstore's failures, if the server gave one."""
+    return int(match[1]) if (match := _STATUS.search(str(error))) else None
+
+
 def _translated(error: Exception, key: str) -> Exception:
-    text = str(error)
-    status = int(match[1]) if (match := _STATUS.search(text)) else None
+    text, status = str(error), status_of(error)
     code = match[1] if (match := _CODE.search(text)) else None
     # What follows is the server's reply and a dump of Rust values, which may quote the keys.
     reason = text.partition("\n")[0].partition(": <")[0].rstrip(": ")

@@ -20,7 +20,7 @@ from urllib.parse import unquote
 from obstore import open_writer
 from obstore.store import S3Store, from_url
 
-from .failures import builtin_errors
+from .failures import builtin_errors, status_of
 from .settings import is_s3, obstore_keywords
 
 Call = tuple[Any, ...]  # The name of a method of _Requests, a key, and the other arguments.
@@ -171,7 +171,7 @@ class _Requests:
         try:
             return self._store().get(key, options={"head": True})
         except Exception as error:
-            if "status code: 400" not in str(error) and "status code: 403" not in str(error):
+            if status_of(error) not in (400, 403):
                 raise
         # The reply to a HEAD has no body, and so no code. A GET gives the code, or the same facts.
         return self._store().get(key, options={"range": (0, 1)})

@@ -218,10 +218,12 @@ def test_row_batches_leave_an_array_whose_reads_clear_as_it_is(form, path):
 )
 def test_row_batches_keep_to_their_buffer(dtype, elements, path):
     elements, buffer_bytes = elements(), 4 * 2**20
-    ta = tastore.create(path, dtype).unstack(elements)
+    writer = tastore.create(path, dtype).unstack(elements)
     step = 4 if dtype == "bytes" else 64
     peaks = []
-    for _ in range(2):  # Either pass may be charged for Python's table of names, as it is rebuilt.
+    # Either pass may be charged for Python's table of names, as it is rebuilt. Each has a handle
+    # that has not read yet, so that both pay for a first use.
+    for ta in (writer, tastore.open(path)):
         tracemalloc.start()
         try:
             count = sum(map(len, ta.row_batches(step, buffer_bytes=buffer_bytes)))
